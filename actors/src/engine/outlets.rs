@@ -1,0 +1,88 @@
+//! The send queues that the owning actors have lent to the data path.
+
+use std::net::Ipv4Addr;
+use std::ops::Range;
+
+use fabricast_fabric::memory::{Bytes, Pool};
+use fabricast_fabric::{AddressHandle, Fault};
+use fabricast_wire::{Destination, Outlets};
+use rustc_hash::FxHashMap;
+
+use super::outlet::{Outlet, Staging};
+use crate::owners::Owner;
+
+pub struct SendQueues {
+    outlets: FxHashMap<Owner, Outlet>,
+    groups: FxHashMap<Ipv4Addr, (Owner, AddressHandle)>,
+    /// Those with something to post.
+    loaded: Vec<Owner>,
+    staging: Staging,
+}
+
+impl SendQueues {
+    pub fn new(pool: Pool) -> Self {
+        let (outlets, groups, loaded) = Default::default();
+        Self { outlets, groups, loaded, staging: Staging::new(pool) }
+    }
+
+    pub fn insert(&mut self, owner: Owner, outlet: Outlet) {
+        self.outlets.insert(owner, outlet);
+    }
+
+    #[inline]
+    pub fn get(&mut self, owner: Owner) -> Option<&mut Outlet> {
+        self.outlets.get_mut(&owner)
+    }
+
+    /// Gives the groups that it served.
+    pub fn remove(&mut self, owner: Owner) -> Vec<Ipv4Addr> {
+        self.outlets.remove(&owner);
+        self.groups.extract_if(|_, (by, _)| *by == owner).map(|(group, _)| group).collect()
+    }
+
+    pub fn set_handle(&mut self, owner: Owner, group: Ipv4Addr, handle: Option<AddressHandle>) {
+        if let (Some((_, stale)), Some(outlet)) = (self.groups.remove(&group), self.get(owner)) {
+            outlet.discard(stale);
+        }
+        self.groups.extend(handle.map(|handle| (group, (owner, handle))));
+    }
+
+    #[inline]
+    fn resolve(&self, to: Destination) -> Option<(Owner, Option<AddressHandle>)> {
+        match to {
+            Destination::Link(link) => Some((Owner::Link(link), None)),
+            Destination::Group(group) => self.groups.get(&group).map(|&(by, to)| (by, Some(to))),
+        }
+    }
+
+    #[inline]
+    pub fn post(&mut self, mut failed: impl FnMut(Owner, Fault)) {
+        self.loaded.retain(|&owner| {
+            let Some(outlet) = self.outlets.get_mut(&owner) else { return false };
+            outlet.post(&mut self.staging).inspect_err(|&fault| failed(owner, fault)).is_ok()
+                && !outlet.is_empty()
+        });
+    }
+
+    /// Whether something could not be posted for want of registered memory.
+    pub fn is_starved(&self) -> bool {
+        !self.loaded.is_empty()
+    }
+}
+
+impl Outlets<Bytes> for SendQueues {
+    #[inline]
+    fn room(&mut self, to: Destination) -> Option<usize> {
+        self.outlets.get(&self.resolve(to)?.0)?.room()
+    }
+
+    #[inline]
+    fn send(&mut self, to: Destination, head: &[u8], body: Option<(&Bytes, Range<usize>)>) {
+        let Some((owner, handle)) = self.resolve(to) else { return };
+        let Some(outlet) = self.outlets.get_mut(&owner) else { return };
+        if outlet.is_empty() {
+            self.loaded.push(owner);
+        }
+        outlet.push(handle, head, body, &mut self.staging);
+    }
+}

@@ -1,0 +1,79 @@
+//! What owning actors tell the engine: what they lend it, what broke, and what is mended.
+
+use std::net::{Ipv4Addr, SocketAddr};
+use std::rc::Rc;
+
+use fabricast_fabric::{AddressHandle, Device, Fault, SendQueue};
+use fabricast_wire::{Event, Resource};
+
+use super::State;
+use super::outlet::Outlet;
+use crate::handoff::lock;
+use crate::owners::{Owner, Recovery, Signal, recovery_for};
+
+impl State {
+    pub fn set_device(&mut self, device: Option<&Rc<dyn Device>>) {
+        self.device = device.map(Rc::downgrade);
+    }
+
+    pub fn set_address(&mut self, address: Option<SocketAddr>) {
+        self.node.set_address(address);
+        *lock(&self.hub.address) = address;
+    }
+
+    pub fn lend(&mut self, owner: Owner, queue: Rc<dyn SendQueue>) {
+        let prefix = if let Owner::Link(_) = owner { &[] } else { self.node.datagram_header() };
+        self.queues.insert(owner, Outlet::new(&queue, prefix));
+    }
+
+    pub fn revoke(&mut self, owner: Owner) {
+        self.queues.remove(owner).into_iter().for_each(|group| self.node.set_joined(group, None));
+    }
+
+    /// With the group's handle and capacity; or `None`, before the handle goes.
+    pub fn set_joined(
+        &mut self,
+        owner: Owner,
+        group: Ipv4Addr,
+        way: Option<(AddressHandle, usize)>,
+    ) {
+        // A revoked owner may have had this in its mailbox.
+        if self.queues.get(owner).is_some() {
+            let (handle, capacity) = way.unzip();
+            self.queues.set_handle(owner, group, handle);
+            self.node.set_joined(group, capacity);
+        }
+    }
+
+    pub fn remeasure(&mut self, owner: Owner) {
+        if let Some(outlet) = self.queues.get(owner) {
+            outlet.remeasure();
+        }
+    }
+
+    /// Stops using the resource at once, ahead of the supervisor, which mends it.
+    pub fn failed(&mut self, owner: Owner, fault: Fault) {
+        match (recovery_for(owner, fault), owner) {
+            (Recovery::Reconnect, Owner::Link(link)) => self.node.link_failed(link, fault),
+            (Recovery::Rejoin(_), _) => self.supervisor.do_send(Signal::Fault(owner, fault)),
+            _ => {
+                self.revoke(owner);
+                self.supervisor.do_send(Signal::Fault(owner, fault));
+            }
+        }
+    }
+
+    /// Reported once for each outage, and not at all while the whole device is out.
+    pub fn report_fault(&mut self, resource: Resource, cause: Fault) {
+        if !self.outages.contains_key(&resource) && !self.outages.contains_key(&Resource::Device) {
+            self.outages.insert(resource.clone(), (cause, self.now));
+            self.hub.report(Event::Fault { resource, cause });
+        }
+    }
+
+    pub fn report_recovery(&mut self, resource: Resource) {
+        if let Some((cause, since)) = self.outages.remove(&resource) {
+            self.hub.report(Event::Recovered { resource, cause, after: self.now - since });
+        }
+    }
+}

@@ -1,0 +1,207 @@
+//! What all handles of one broker share.
+
+use std::net::SocketAddr;
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
+use std::sync::{Arc, Mutex};
+use std::task::Waker;
+use std::thread::ThreadId;
+
+use async_broadcast::{InactiveReceiver, Receiver, Sender};
+use crossbeam_queue::{ArrayQueue, SegQueue};
+use dashmap::DashMap;
+use fabricast_fabric::memory::Pool;
+use fabricast_wire::{
+    Audience, Counters, Event, Settings, Source, StreamId, SubscriptionId, Topic, TypeTag,
+};
+
+use super::sync::AtomicWaker;
+use super::{Chute, Collector, Inbox, Outbox, inbox, lock, outbox};
+
+/// Events kept for a reader. One that falls further behind is told how many it missed.
+const EVENTS_KEPT: usize = 1024;
+
+/// The broker is no longer running.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Stopped;
+
+pub enum Command {
+    Publish { topic: Topic, tag: TypeTag, collector: Collector },
+    Subscribe { id: SubscriptionId, topic: Topic, tag: TypeTag, chute: Chute },
+    Unsubscribe(SubscriptionId),
+    Shutdown,
+}
+
+pub enum Bell {
+    Published(StreamId),
+    Consumed(Source),
+}
+
+/// Something that happens once. Nothing is ever sent: closing the channel is the signal.
+struct Latch(Sender<()>, InactiveReceiver<()>);
+
+impl Latch {
+    fn new() -> Self {
+        let (sender, receiver) = async_broadcast::broadcast(1);
+        Self(sender, receiver.deactivate())
+    }
+
+    fn wait(&self) -> impl Future<Output = ()> + use<> {
+        let mut receiver = self.1.activate_cloned();
+        async move { _ = receiver.recv_direct().await }
+    }
+}
+
+pub struct Hub {
+    pub settings: Settings,
+    pub pool: Pool,
+    pub fabric: &'static str,
+    /// Where the engine runs. Blocking there would wait for ever.
+    pub thread: ThreadId,
+    pub(crate) address: Mutex<Option<SocketAddr>>,
+    pub(crate) counters: Mutex<Counters>,
+    pub(crate) audiences: DashMap<StreamId, Vec<Audience>>,
+    commands: SegQueue<Command>,
+    bells: ArrayQueue<Bell>,
+    /// Unlike `bells` it allocates, so it takes only what that has no room for.
+    more_bells: SegQueue<Bell>,
+    engine: AtomicWaker,
+    handles_made: AtomicU64,
+    events: Sender<Event>,
+    /// Goes to the first who asks for events, who so misses none.
+    first_reader: Mutex<Option<Receiver<Event>>>,
+    _keeps_events_open: InactiveReceiver<Event>,
+    discovered: Latch,
+    stopped: Latch,
+    is_stopped: AtomicBool,
+}
+
+impl Hub {
+    pub(crate) fn new(settings: Settings, pool: Pool, fabric: &'static str) -> Arc<Self> {
+        let (mut events, reader) = async_broadcast::broadcast(EVENTS_KEPT);
+        events.set_overflow(true);
+        Arc::new(Self {
+            settings,
+            pool,
+            fabric,
+            thread: std::thread::current().id(),
+            address: Mutex::default(),
+            counters: Mutex::default(),
+            audiences: DashMap::new(),
+            commands: SegQueue::new(),
+            bells: ArrayQueue::new(1024),
+            more_bells: SegQueue::new(),
+            engine: AtomicWaker::default(),
+            handles_made: 0.into(),
+            events,
+            _keeps_events_open: reader.clone().deactivate(),
+            first_reader: Some(reader).into(),
+            discovered: Latch::new(),
+            stopped: Latch::new(),
+            is_stopped: false.into(),
+        })
+    }
+
+    pub fn publisher(self: &Arc<Self>, topic: Topic, tag: TypeTag) -> Result<Outbox, Stopped> {
+        let stream = StreamId(self.handles_made.fetch_add(1, Ordering::Relaxed));
+        let (outbox, collector) = outbox::pair(self, stream);
+        self.command(Command::Publish { topic, tag, collector }).map(|()| outbox)
+    }
+
+    pub fn subscriber(self: &Arc<Self>, topic: Topic, tag: TypeTag) -> Result<Inbox, Stopped> {
+        let id = SubscriptionId(self.handles_made.fetch_add(1, Ordering::Relaxed));
+        let (inbox, chute) = inbox::pair(self, id);
+        self.command(Command::Subscribe { id, topic, tag, chute }).map(|()| inbox)
+    }
+
+    /// Closes every publisher, gives them time to finish, and says goodbye.
+    pub fn shut_down(&self) {
+        // If it has stopped, so much the better.
+        let _ = self.command(Command::Shutdown);
+    }
+
+    pub fn address(&self) -> Option<SocketAddr> {
+        *lock(&self.address)
+    }
+
+    pub fn counters(&self) -> Counters {
+        *lock(&self.counters)
+    }
+
+    pub fn events(&self) -> Receiver<Event> {
+        lock(&self.first_reader).take().unwrap_or_else(|| self.events.new_receiver())
+    }
+
+    pub fn discovered(&self) -> impl Future<Output = ()> + use<> {
+        self.discovered.wait()
+    }
+
+    pub fn stopped(&self) -> impl Future<Output = ()> + use<> {
+        self.stopped.wait()
+    }
+
+    pub(crate) fn command(&self, command: Command) -> Result<(), Stopped> {
+        self.commands.push(command);
+        self.engine.wake();
+        if self.is_stopped.load(Ordering::SeqCst) {
+            while self.commands.pop().is_some() {}
+            return Err(Stopped);
+        }
+        Ok(())
+    }
+
+    #[inline]
+    pub(crate) fn ring(&self, bell: Bell) {
+        if let Err(bell) = self.bells.push(bell) {
+            self.more_bells.push(bell);
+        }
+        self.engine.wake();
+    }
+
+    #[inline]
+    pub(crate) fn take_command(&self) -> Option<Command> {
+        if self.commands.is_empty() { None } else { self.commands.pop() }
+    }
+
+    #[inline]
+    pub(crate) fn take_bell(&self) -> Option<Bell> {
+        if self.has_bells() { self.bells.pop().or_else(|| self.more_bells.pop()) } else { None }
+    }
+
+    #[inline]
+    fn has_bells(&self) -> bool {
+        !self.bells.is_empty() || !self.more_bells.is_empty()
+    }
+
+    pub(crate) fn wake_engine(&self) {
+        self.engine.wake();
+    }
+
+    /// False if there is work already.
+    pub(crate) fn wake_on_work(&self, waker: &Waker) -> bool {
+        self.engine.register(waker);
+        self.commands.is_empty() && !self.has_bells()
+    }
+
+    pub(crate) fn report(&self, event: Event) {
+        if event.is_trouble() {
+            tracing::warn!(node = %self.settings.name, "{event}");
+        } else {
+            tracing::info!(node = %self.settings.name, "{event}");
+        }
+        // It fails when nobody reads events.
+        let _ = self.events.try_broadcast(event);
+    }
+
+    pub(crate) fn mark_discovered(&self) {
+        self.discovered.0.close();
+    }
+
+    pub(crate) fn mark_stopped(&self) {
+        self.is_stopped.store(true, Ordering::SeqCst);
+        // Dropping a command tells its handle.
+        while self.commands.pop().is_some() {}
+        self.events.close();
+        self.discovered.0.close();
+        self.stopped.0.close();
+    }
+}

@@ -1,0 +1,121 @@
+//! The handoffs under many thread schedules. A lost wake-up shows as a deadlock.
+
+use std::future::poll_fn;
+use std::net::Ipv4Addr;
+use std::sync::Arc;
+use std::task::Poll;
+use std::time::Duration;
+
+use fabricast_fabric::memory::Pool;
+use fabricast_wire::*;
+use shuttle::future::block_on;
+use shuttle::scheduler::RandomScheduler;
+use shuttle::{Runner, thread};
+
+use super::{Hub, Letter, Post, Stopped, inbox, outbox, ring};
+
+fn in_many_orders(test: fn()) {
+    Runner::new(RandomScheduler::new_from_seed(1, 3000), Default::default()).run(test);
+}
+
+fn hub() -> Arc<Hub> {
+    let settings = Settings {
+        node: NodeId(1),
+        name: Name::lossy("a"),
+        cluster: Name::lossy("a"),
+        seeds: Vec::new(),
+        discovery_group: Ipv4Addr::BROADCAST,
+        groups: 1,
+        routing: Routing::Auto,
+        peer_timeout: Duration::MAX,
+        max_message: 1 << 20,
+        send_buffer: 4000,
+        receive_window: 0,
+        receive_budget: 0,
+    };
+    Hub::new(settings, Pool::new(0).unwrap(), "none")
+}
+
+#[test]
+fn a_ring_keeps_its_order_while_it_grows_under_a_reader() {
+    in_many_orders(|| {
+        let (mut sender, mut receiver) = ring::ring();
+        thread::spawn(move || (0..25).for_each(|item| sender.push(item)));
+        assert!(std::iter::repeat_with(|| receiver.pop()).flatten().take(25).eq(0..25));
+    });
+}
+
+#[test]
+fn a_subscriber_gets_every_letter_and_then_the_stop() {
+    in_many_orders(|| {
+        let (mut inbox, mut chute) = inbox::pair(&hub(), SubscriptionId(0));
+        let source = Source { node: NodeId(1), stream: StreamId(1) };
+        let origin = Origin { source, node: Name::lossy("a"), topic: Topic::new("a").unwrap() };
+        let feed = Arc::new(super::Feed { origin, consumed: 0.into() });
+        let (read, wait_until_read) = shuttle::sync::mpsc::channel();
+        thread::spawn(move || {
+            for next_sequence in 0..6 {
+                let item = Item::Lost { next_sequence };
+                chute.push(Post::Letter(Letter { feed: feed.clone(), item, receipt: None }));
+                chute.announce();
+                // So that no later wake-up hides a lost one.
+                (next_sequence == 2).then(|| wait_until_read.recv());
+            }
+        });
+        for sequence in 0..6 {
+            let Ok(Post::Letter(letter)) = block_on(poll_fn(|cx| inbox.poll_take(cx))) else {
+                panic!()
+            };
+            assert!(
+                matches!(letter.item, Item::Lost { next_sequence } if next_sequence == sequence)
+            );
+            (sequence == 2).then(|| read.send(()));
+        }
+        assert!(matches!(block_on(poll_fn(|cx| inbox.poll_take(cx))), Err(Stopped)));
+    });
+}
+
+#[test]
+fn an_engine_that_sleeps_and_reclaims_blocks_collects_every_message_before_the_close() {
+    const SIZES: [usize; 5] = [0, 3000, 3000, 10, 9000];
+    in_many_orders(|| {
+        let hub = hub();
+        let (mut outbox, mut collector) = outbox::pair(&hub, StreamId(0));
+        thread::spawn(move || {
+            for (number, len) in SIZES.into_iter().enumerate() {
+                block_on(poll_fn(|cx| {
+                    outbox.wake_on_change(cx.waker());
+                    if outbox.has_room() { Poll::Ready(()) } else { Poll::Pending }
+                }));
+                let mut draft = outbox.draft();
+                draft.reserve(len, 0).unwrap();
+                draft.room()[..len].fill(number as u8);
+                draft.commit(len);
+            }
+        });
+        let mut collected = Vec::new();
+        block_on(poll_fn(|cx| {
+            loop {
+                while hub.take_bell().is_some() {}
+                collector.unwatch();
+                let (_, close) = collector.take_requests();
+                while let Some((records, _)) = collector.take() {
+                    collected.extend_from_slice(&records);
+                    collector.release(collected.len() as u64);
+                }
+                (0..2).for_each(|_| _ = collector.reclaim_if_slow());
+                if close {
+                    return Poll::Ready(());
+                } else if hub.wake_on_work(cx.waker()) {
+                    return Poll::Pending;
+                }
+            }
+        }));
+        let mut rest = &collected[..];
+        for (number, len) in SIZES.into_iter().enumerate() {
+            assert!(rest[record::HEADER..][..len].iter().all(|&byte| byte == number as u8));
+            rest = &rest[record::size(len)..];
+        }
+        assert!(rest.is_empty());
+    });
+}

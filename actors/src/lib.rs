@@ -1,0 +1,19 @@
+//! The actors that own fabric resources, their supervisor, and the data path between them and the
+//! application. It is written once for all back ends.
+//!
+//! - `owners`: one actor for each resource. Their mailboxes carry control, never messages.
+//! - `engine`: the streams, which outlive every resource, and the loop that moves them.
+//! - `handoff`: what application threads hold.
+
+#![forbid(unsafe_code)]
+
+mod engine;
+mod handoff;
+mod owners;
+mod start;
+
+pub use engine::Engine;
+pub use handoff::{
+    Abandoned, Draft, Feed, Hub, Inbox, Letter, OutOfMemory, Outbox, Post, Progress, Stopped,
+};
+pub use start::{Port, Setup, start};

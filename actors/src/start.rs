@@ -1,0 +1,51 @@
+//! Sizes the pool and opens the device, so that a bad set-up is an error and not an event.
+
+use std::rc::Rc;
+use std::time::Duration;
+
+use fabricast_fabric::memory::Pool;
+use fabricast_fabric::{Clock, Error, Fabric, Result};
+use fabricast_wire::Settings;
+
+use crate::Engine;
+use crate::owners::SupervisorActor;
+
+const DEFAULT_POOL: usize = 64 << 20;
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Port {
+    Fixed(u16),
+    /// Any other will do if this one is taken.
+    Preferred(u16),
+}
+
+#[derive(Clone)]
+pub struct Setup {
+    pub settings: Settings,
+    pub fabric: Rc<dyn Fabric>,
+    pub clock: Rc<dyn Clock>,
+    pub port: Port,
+    /// `None` fits the pool to what can be locked.
+    pub pool_size: Option<usize>,
+    /// How long to keep polling after the last work.
+    pub spin: Duration,
+}
+
+/// Starts a broker's actors on the current `LocalSet` or arbiter.
+pub fn start(setup: &Setup) -> Result<Engine> {
+    // Queues are locked memory too.
+    let fitting =
+        setup.fabric.lockable().map_or(DEFAULT_POOL, |limit| DEFAULT_POOL.min(limit / 4 * 3));
+    let mut size = setup.pool_size.unwrap_or(fitting);
+    loop {
+        let pool = Pool::new(size)?;
+        let mut setup = setup.clone();
+        setup.settings.send_buffer = setup.settings.send_buffer.min(pool.size() / 4);
+        let may_shrink = setup.pool_size.is_none() && size > Pool::MIN_SIZE;
+        match SupervisorActor::launch(setup, pool) {
+            // Other brokers, or the application, have some of the allowance.
+            Err(Error::Memlock { .. }) if may_shrink => size /= 2,
+            launched => return launched,
+        }
+    }
+}

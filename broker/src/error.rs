@@ -1,0 +1,125 @@
+use std::ops::Range;
+
+use fabricast_wire::MAX_HANDLES;
+
+use crate::{ConfigError, FabricError, InvalidName, Mismatch, Name, Origin, Topic};
+
+/// A broker, a publisher or a subscriber could not be made.
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+#[allow(missing_docs)]
+pub enum Error {
+    #[error(transparent)]
+    Config(#[from] ConfigError),
+    #[error(transparent)]
+    Fabric(#[from] FabricError),
+    #[error(transparent)]
+    Topic(#[from] InvalidName),
+    #[error("{name} is archived on a {align}-byte boundary, and messages lie on 16-byte ones")]
+    Alignment { name: Name, align: usize },
+    #[error("a broker has at most {MAX_HANDLES} publishers and subscribers; drop some")]
+    TooManyHandles,
+    #[error("cannot start the broker's thread: {0}")]
+    Thread(std::io::Error),
+    #[error("`Broker::start_here` needs an actix arbiter; elsewhere use `Broker::start`")]
+    NoArbiter,
+    #[error("`Broker::inline` cannot run inside an async runtime; use `Broker::start` there")]
+    InRuntime,
+    #[error("the broker has stopped")]
+    Stopped,
+}
+
+/// A publisher's operation failed. A message that gives one of these was not published.
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+#[allow(missing_docs)]
+pub enum PublishError {
+    /// Only from a `try_` form. [`Publisher::audience`](crate::Publisher::audience) says who.
+    #[error("a subscriber is holding the publisher back")]
+    Full,
+    #[error("the message is larger than {limit} bytes; split it, or raise `max_message_size`")]
+    TooLarge { limit: usize },
+    #[error("cannot serialize the message: {0}")]
+    Serialize(String),
+    #[error("no memory is left for the message")]
+    OutOfMemory,
+    #[error(transparent)]
+    Mismatch(Box<Mismatch>),
+    /// These nodes subscribed, were evicted, and lack some of what was published.
+    #[error("topic {topic}: not everything reached {}, which stopped answering", list(nodes))]
+    Undelivered { topic: Topic, nodes: Vec<Name> },
+    #[error("{WOULD_DEADLOCK}")]
+    WouldDeadlock,
+    #[error("the broker has stopped")]
+    Stopped,
+}
+
+const WOULD_DEADLOCK: &str =
+    "a blocking call on the broker's own thread would wait for ever; use the async or `try_` form";
+
+fn list(nodes: &[Name]) -> String {
+    nodes.iter().map(|node| &**node).collect::<Vec<_>>().join(", ")
+}
+
+/// What a subscriber found in place of a message. It can go on receiving after any but `Stopped`.
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+#[allow(missing_docs)]
+pub enum RecvError {
+    #[error(transparent)]
+    Gap(Box<Gap>),
+    #[error(transparent)]
+    PublisherLost(Box<PublisherLost>),
+    #[error(transparent)]
+    Invalid(Box<InvalidMessage>),
+    #[error(transparent)]
+    Mismatch(Box<Mismatch>),
+    #[error("{WOULD_DEADLOCK}")]
+    WouldDeadlock,
+    #[error("the broker has stopped")]
+    Stopped,
+}
+
+/// Messages that will never come: the publisher dropped them while this node was evicted, or they
+/// are larger than this node's `max_message_size`.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[error(
+    "gap in {}: messages {} to {} from {} were missed",
+    origin.topic, sequences.start, sequences.end - 1, origin.node
+)]
+#[non_exhaustive]
+pub struct Gap {
+    /// Whose they are.
+    pub origin: Origin,
+    /// Their sequence numbers.
+    pub sequences: Range<u64>,
+}
+
+/// A publisher vanished without closing. If it comes back, its messages or a [`Gap`] follow.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[error(
+    "the publisher of {} on {} vanished without closing; from message {next_sequence} on, any may \
+     be missing",
+    origin.topic, origin.node
+)]
+#[non_exhaustive]
+pub struct PublisherLost {
+    /// Which it was.
+    pub origin: Origin,
+    /// The first message that has not come, if it was ever published.
+    pub next_sequence: u64,
+}
+
+/// A message that is not a valid archive of its type, or nests deeper than
+/// [`MAX_DEPTH`](crate::MAX_DEPTH).
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[error("message {sequence} of {} from {} is invalid: {reason}", origin.topic, origin.node)]
+#[non_exhaustive]
+pub struct InvalidMessage {
+    /// Whose it is.
+    pub origin: Origin,
+    /// Its sequence number.
+    pub sequence: u64,
+    /// What validation found.
+    pub reason: String,
+}

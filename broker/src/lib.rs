@@ -1,0 +1,60 @@
+//! An embedded pub/sub broker over RDMA multicast, or sockets where there is no RDMA.
+//!
+//! A publisher sends each message once, the switch copies it, and each subscriber reads it in place
+//! as an [`rkyv`] archive: in order, once, and never lost silently.
+//!
+//! ```
+//! use fabricast::{Broker, Config, Schema};
+//!
+//! #[derive(rkyv::Archive, rkyv::Serialize, Schema)]
+//! struct Quote {
+//!     symbol: String,
+//!     bid: f64,
+//! }
+//!
+//! let broker = Broker::start(Config::load()?)?;
+//! let mut subscriber = broker.subscribe::<Quote>("quotes.eurusd")?;
+//! let mut publisher = broker.publisher::<Quote>("quotes.eurusd")?;
+//!
+//! publisher.publish_blocking(&Quote { symbol: "EURUSD".into(), bid: 1.08 })?;
+//! let quote = subscriber.recv_blocking()?;
+//! assert_eq!((quote.symbol.as_str(), quote.bid.to_native()), ("EURUSD", 1.08));
+//! # Ok::<(), Box<dyn std::error::Error>>(())
+//! ```
+//!
+//! Use `[u8]` as the type for raw bytes. Each operation has an async form, which runs on any
+//! executor and is cancel-safe, a `try_` form and a `_blocking` form.
+
+#![warn(missing_docs)]
+
+mod blocking;
+mod broker;
+mod config;
+mod error;
+mod events;
+mod message;
+mod publisher;
+mod runner;
+#[allow(unsafe_code)]
+mod sample;
+mod subscriber;
+#[cfg(feature = "testing")]
+pub mod testing;
+
+pub use blocking::block_for;
+pub use broker::Broker;
+pub use config::{Config, ConfigBuilder, ConfigError, Fabric};
+pub use error::{Error, Gap, InvalidMessage, PublishError, PublisherLost, RecvError};
+pub use events::Events;
+pub use fabricast_derive::Schema;
+pub use fabricast_fabric::Error as FabricError;
+pub use fabricast_wire::{
+    Audience, Counters, Description, Event, Fault, InvalidName, Mismatch, Name, Origin, Refusal,
+    Resource, Route, Routing, Schema, Topic, TypeTag,
+};
+pub use message::{Decode, Encode, MAX_DEPTH, Message};
+pub use publisher::{Loan, Publisher};
+pub use rkyv;
+pub use runner::Driver;
+pub use sample::Sample;
+pub use subscriber::{Batch, Subscriber};

@@ -1,0 +1,105 @@
+//! The `fabricast` command.
+
+mod options;
+mod publish;
+mod subscribe;
+
+use std::fmt::Display;
+use std::io::Write;
+use std::process::ExitCode;
+use std::thread::{self, JoinHandle};
+
+use anyhow::Result;
+use clap::{Parser, Subcommand};
+use fabricast::{Broker, Event};
+use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
+use signal_hook::iterator::Signals;
+use tracing_subscriber::EnvFilter;
+
+/// Reliable publish and subscribe over RDMA multicast, or sockets.
+#[derive(Parser)]
+#[command(name = "fabricast", version, after_help = EXAMPLES)]
+struct Arguments {
+    #[command(subcommand)]
+    command: Command,
+    #[command(flatten)]
+    node: options::Node,
+}
+
+const EXAMPLES: &str = "\
+Examples:
+  fabricast sub logs.web
+  tail -f access.log | fabricast pub logs.web --wait-for 1
+  fabricast --bind 10.0.0.5 sub logs.web     (to hear other hosts)
+
+Exit status: 0 on success, 1 on an error, 2 on bad usage, 3 after a gap.";
+
+#[derive(Subcommand)]
+enum Command {
+    /// Publish each line of standard input, and exit once every subscriber has them all
+    Pub(publish::Options),
+    /// Print each message as a line; events and gaps go to standard error
+    Sub(subscribe::Options),
+}
+
+fn main() -> ExitCode {
+    let arguments = Arguments::parse();
+    if let Ok(filter) = EnvFilter::try_from_default_env() {
+        tracing_subscriber::fmt().with_env_filter(filter).with_writer(std::io::stderr).init();
+    }
+    run(arguments).unwrap_or_else(|error| {
+        tell(format_args!("error: {error:#}"));
+        ExitCode::FAILURE
+    })
+}
+
+fn run(Arguments { command, node }: Arguments) -> Result<ExitCode> {
+    let config = node.config()?;
+    let longest = config.max_message_size();
+    let signals = Signals::new([SIGINT, SIGTERM, SIGHUP])?;
+    let broker = Broker::start(config)?;
+    let is_subscriber = matches!(command, Command::Sub(_));
+    let reporter = report_events(&broker, move |event| is_subscriber || event.is_trouble());
+    say_goodbye_on(signals, broker.clone(), is_subscriber);
+    let outcome = match command {
+        Command::Pub(options) => publish::run(&broker, &options, longest),
+        Command::Sub(options) => subscribe::run(&broker, &options),
+    };
+    broker.shutdown_blocking();
+    // Only printing could have failed.
+    let _ = reporter.join();
+    outcome
+}
+
+/// Writes a line to standard error. Unlike `eprintln!` it does not panic if that is closed.
+fn tell(line: impl Display) {
+    let _ = std::io::stderr().write_all(format!("fabricast: {line}\n").as_bytes());
+}
+
+fn report_events(
+    broker: &Broker,
+    wanted: impl Fn(&Event) -> bool + Send + 'static,
+) -> JoinHandle<()> {
+    let mut events = broker.events();
+    thread::spawn(move || {
+        std::iter::from_fn(|| events.recv_blocking()).filter(wanted).for_each(tell)
+    })
+}
+
+/// Without a goodbye, peers would wait out their timeout. A second signal ends the process at once.
+fn say_goodbye_on(mut signals: Signals, broker: Broker, ends_by_itself: bool) {
+    thread::spawn(move || {
+        let mut signals = signals.forever();
+        let Some(signal) = signals.next() else { return };
+        thread::spawn(move || {
+            broker.shutdown_blocking();
+            if ends_by_itself {
+                // It prints what it has, unless its output is stuck.
+                thread::sleep(std::time::Duration::from_secs(2));
+            }
+            std::process::exit(128 + signal);
+        });
+        signals.next();
+        std::process::exit(128 + signal);
+    });
+}

@@ -1,0 +1,158 @@
+//! The command as scripts use it, on loopback.
+
+use std::fs::File;
+use std::io::{BufRead, BufReader, Write};
+use std::process::{Child, Command, Output, Stdio};
+use std::time::{Duration, Instant};
+
+/// Tests keep apart by cluster, and use no other option.
+fn fabricast(cluster: &str, arguments: &str) -> Command {
+    let mut command = Command::new("timeout");
+    command
+        .args(["--foreground", "120", env!("CARGO_BIN_EXE_fabricast")])
+        .args(arguments.split(' '));
+    command.env("FABRICAST_CLUSTER", format!("{cluster}-{}", std::process::id()));
+    command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped());
+    command
+}
+
+fn publish(cluster: &str, arguments: &str, input: &[u8]) -> Output {
+    let mut child = fabricast(cluster, arguments).spawn().unwrap();
+    child.stdin.take().unwrap().write_all(input).unwrap();
+    child.wait_with_output().unwrap()
+}
+
+fn errors(output: &Output) -> String {
+    String::from_utf8_lossy(&output.stderr).into()
+}
+
+fn next_line(from: impl std::io::Read) -> String {
+    BufReader::with_capacity(1, from).lines().next().unwrap().unwrap()
+}
+
+fn terminate(child: Child) -> Output {
+    assert!(Command::new("kill").arg(child.id().to_string()).status().unwrap().success());
+    child.wait_with_output().unwrap()
+}
+
+#[test]
+fn two_million_lines_reach_three_subscribers_in_any_start_order() {
+    let folder = tempfile::tempdir().unwrap();
+    let path = |name: &str| folder.path().join(name);
+    let input: String = (0..2_000_000).map(|number| format!("line {number}\n")).collect();
+    std::fs::write(path("input"), &input).unwrap();
+    for order in [["pub", "a", "b", "c"], ["a", "pub", "b", "c"], ["a", "b", "c", "pub"]] {
+        let children = order.map(|role| {
+            let child = if role == "pub" {
+                fabricast("order", "pub t --wait-for 3")
+                    .stdin(File::open(path("input")).unwrap())
+                    .spawn()
+            } else {
+                fabricast("order", "sub t --count 2000000")
+                    .stdout(File::create(path(role)).unwrap())
+                    .spawn()
+            };
+            // It only varies the order of events. Nothing depends on it.
+            std::thread::sleep(Duration::from_millis(100));
+            child.unwrap()
+        });
+        for output in children.map(|child| child.wait_with_output().unwrap()) {
+            assert!(output.status.success(), "{}", errors(&output));
+        }
+        assert!(
+            ["a", "b", "c"]
+                .iter()
+                .all(|role| std::fs::read(path(role)).unwrap() == input.as_bytes())
+        );
+    }
+}
+
+#[test]
+fn a_subscriber_prints_promptly_and_outlives_its_publishers() {
+    let mut subscriber = fabricast("prompt", "sub t").spawn().unwrap();
+    for line in ["first", "second"] {
+        let mut publisher = fabricast("prompt", "pub t --wait-for 1").spawn().unwrap();
+        writeln!(publisher.stdin.as_mut().unwrap(), "{line}").unwrap();
+        assert_eq!(next_line(subscriber.stdout.as_mut().unwrap()), line);
+        assert!(publisher.wait().unwrap().success());
+    }
+    let output = terminate(subscriber);
+    assert!(
+        output.status.success() && errors(&output).contains(" joined from "),
+        "{}",
+        errors(&output)
+    );
+}
+
+#[test]
+fn lines_are_bytes_and_the_last_needs_no_line_end() {
+    let subscriber = fabricast("bytes", "sub t --count 4").spawn().unwrap();
+    assert!(publish("bytes", "pub t --wait-for 1", b"\xff\0\n\ncrlf\r\nlast").status.success());
+    assert_eq!(subscriber.wait_with_output().unwrap().stdout, b"\xff\0\n\ncrlf\r\nlast\n");
+}
+
+#[test]
+fn a_gap_goes_to_standard_error_and_makes_the_status_3() {
+    let subscriber =
+        fabricast("gap", "sub t --count 3").env("FABRICAST_MAX_MESSAGE_SIZE", "4").spawn();
+    assert!(publish("gap", "pub t --wait-for 1", b"a\ntoo long\nb\n").status.success());
+    let output = subscriber.unwrap().wait_with_output().unwrap();
+    assert_eq!((output.status.code(), &output.stdout[..]), (Some(3), &b"a\nb\n"[..]));
+    assert!(errors(&output).contains("gap in t: messages 1 to 1"));
+}
+
+#[test]
+fn an_oversize_line_is_named_and_those_before_it_are_delivered() {
+    let subscriber = fabricast("long", "sub t --count 1").spawn().unwrap();
+    let mut publisher = fabricast("long", "pub t --wait-for 1");
+    let mut publisher = publisher.env("FABRICAST_MAX_MESSAGE_SIZE", "4").spawn().unwrap();
+    publisher.stdin.take().unwrap().write_all(b"fits\nlonger\n").unwrap();
+    let output = publisher.wait_with_output().unwrap();
+    assert_eq!(output.status.code(), Some(1));
+    assert!(errors(&output).contains("line 2: the message is larger than 4 bytes"));
+    assert_eq!(subscriber.wait_with_output().unwrap().stdout, b"fits\n");
+}
+
+#[test]
+fn the_rate_is_not_exceeded() {
+    let start = Instant::now();
+    assert!(publish("rate", "pub t --wait-for 0 --rate 20", &[b'\n'; 11]).status.success());
+    assert!(start.elapsed() >= Duration::from_millis(500));
+}
+
+#[test]
+fn flags_win_over_variables_which_win_over_the_file() {
+    let file = tempfile::NamedTempFile::new().unwrap();
+    std::fs::write(&file, "name = 'file'").unwrap();
+    let mut subscriber = fabricast("layers", "sub t").spawn().unwrap();
+    for (flags, variable, winner) in
+        [("", "", "file"), ("", "variable", "variable"), (" --name flag", "variable", "flag")]
+    {
+        let mut publisher = fabricast("layers", &format!("pub t --wait-for 1{flags}"));
+        publisher.env("FABRICAST_CONFIG", file.path()).env("FABRICAST_NAME", variable);
+        assert!(publisher.output().unwrap().status.success());
+        let stderr = subscriber.stderr.as_mut().unwrap();
+        assert!(next_line(&mut *stderr).starts_with(&format!("fabricast: {winner} joined")));
+        assert_eq!(next_line(stderr), format!("fabricast: {winner} left"));
+    }
+    terminate(subscriber);
+}
+
+#[test]
+fn bad_input_says_what_is_wrong() {
+    for (arguments, words) in [
+        ("sub a..b", "invalid topic"),
+        ("sub t --fabric rdma", "no RDMA device"),
+        ("--bind 192.0.2.77 pub t", "not an address of this host"),
+        ("sub t --config missing.toml", "missing.toml"),
+    ] {
+        let output = fabricast("bad", arguments).output().unwrap();
+        assert!(
+            output.status.code() == Some(1) && errors(&output).contains(words),
+            "{}",
+            errors(&output)
+        );
+    }
+    let output = fabricast("bad", "sub t").env("FABRICAST_BNID", "x").output().unwrap();
+    assert!(errors(&output).contains("unknown setting \"bnid\" in FABRICAST_BNID"));
+}

@@ -1,0 +1,54 @@
+//! Fabricast's network layer: registered [`memory`], and one interface, shaped like rdma_cm and
+//! verbs, over the `verbs`, `socket` and `sim` back ends.
+//!
+//! Everything but [`memory`] belongs to one thread, inside a tokio `LocalSet`.
+
+mod clock;
+mod error;
+mod event;
+mod interface;
+pub mod memory;
+#[allow(unsafe_code)]
+mod os;
+#[cfg(feature = "testing")]
+mod saboteur;
+#[cfg(feature = "testing")]
+pub mod sim;
+#[cfg(any(feature = "rdma", feature = "rdma-dlopen", feature = "testing"))]
+mod sizes;
+mod socket;
+#[cfg(any(feature = "rdma", feature = "rdma-dlopen"))]
+mod verbs;
+
+use std::net::IpAddr;
+use std::rc::Rc;
+
+pub use clock::{Alarm, Clock, SystemClock};
+pub use error::{Error, Result};
+pub use event::{Completion, Event, EventKind, Token};
+pub use fabricast_wire::{Fault, Membership};
+pub use interface::*;
+#[cfg(feature = "testing")]
+pub use saboteur::Saboteur;
+
+/// UDP multicast on `multicast_port`, and TCP.
+pub fn socket(address: IpAddr, multicast_port: u16) -> Result<Rc<dyn Fabric>> {
+    require_local(address)?;
+    Ok(Rc::new(socket::SocketFabric::new(address, multicast_port)))
+}
+
+/// RDMA verbs, on the device that has `address`.
+pub fn verbs(address: IpAddr) -> Result<Rc<dyn Fabric>> {
+    require_local(address)?;
+    #[cfg(any(feature = "rdma", feature = "rdma-dlopen"))]
+    return Ok(Rc::new(verbs::VerbsFabric::new(address)?));
+    #[cfg(not(any(feature = "rdma", feature = "rdma-dlopen")))]
+    Err(Error::NoDevice {
+        address,
+        reason: "this program was built without the `rdma` or `rdma-dlopen` feature".into(),
+    })
+}
+
+fn require_local(address: IpAddr) -> Result<()> {
+    socket::interface_of(address).map(drop)
+}

@@ -1,0 +1,329 @@
+//! Reference-counted blocks, and the views that divide them.
+//!
+//! The rule behind every `unsafe` here: a block's bytes are always initialized, and each lies in
+//! at most one writable view (a `Buffer`, or an `Appender`'s spare room) or else only in `Bytes`.
+
+use std::alloc::{self, Layout};
+use std::fmt;
+use std::ops::{Deref, DerefMut, Range};
+use std::ptr::NonNull;
+use std::slice;
+use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering, fence};
+use std::sync::{Arc, Weak};
+
+use crossbeam_utils::CachePadded;
+use fabricast_wire::Payload;
+use memmap2::MmapRaw;
+
+use super::pool::Shelf;
+
+const ALIGN: usize = 16;
+
+/// A block that nobody uses.
+pub(super) struct Storage {
+    views: AtomicUsize,
+    /// Written for each message, so it keeps clear of `views`.
+    progress: CachePadded<AtomicU64>,
+    start: NonNull<u8>,
+    len: usize,
+    backing: Backing,
+    home: Weak<Shelf>,
+}
+
+enum Backing {
+    Region { _mapping: Arc<MmapRaw> },
+    Heap(Layout),
+}
+
+// SAFETY: `start` points to memory that this value alone owns, and views guard all access.
+unsafe impl Send for Storage {}
+// SAFETY: as above; a shared `Storage` offers only atomics.
+unsafe impl Sync for Storage {}
+
+impl Storage {
+    fn new(start: NonNull<u8>, len: usize, backing: Backing, home: Weak<Shelf>) -> Box<Self> {
+        let (views, progress) = Default::default();
+        Box::new(Self { views, progress, start, len, backing, home })
+    }
+
+    /// Divides an anonymous mapping into blocks of `len` bytes.
+    pub fn divide(
+        mapping: MmapRaw,
+        len: usize,
+        home: Weak<Shelf>,
+    ) -> impl Iterator<Item = Box<Self>> {
+        let mapping = Arc::new(mapping);
+        (0..mapping.len() / len).filter_map(move |index| {
+            let start = NonNull::new(mapping.as_mut_ptr().wrapping_add(index * len))?;
+            let backing = Backing::Region { _mapping: mapping.clone() };
+            Some(Self::new(start, len, backing, home.clone()))
+        })
+    }
+
+    /// Pages cost nothing until they are written.
+    pub fn on_heap(len: usize, home: Weak<Shelf>) -> Option<Box<Self>> {
+        let layout = Layout::from_size_align(len.max(1), ALIGN).ok()?;
+        // SAFETY: the layout is not empty.
+        let start = NonNull::new(unsafe { alloc::alloc_zeroed(layout) })?;
+        Some(Self::new(start, len, Backing::Heap(layout), home))
+    }
+
+    pub fn lend(mut self: Box<Self>) -> Block {
+        *self.views.get_mut() = 1;
+        Block(Share(NonNull::from(Box::leak(self))))
+    }
+}
+
+impl Drop for Storage {
+    fn drop(&mut self) {
+        if let Backing::Heap(layout) = self.backing {
+            // SAFETY: `on_heap` allocated this with the same layout, and no view is left.
+            unsafe { alloc::dealloc(self.start.as_ptr(), layout) }
+        }
+    }
+}
+
+/// One count on a lent block.
+struct Share(NonNull<Storage>);
+
+// SAFETY: the count is atomic, and `Storage` is `Send` and `Sync`.
+unsafe impl Send for Share {}
+// SAFETY: as above.
+unsafe impl Sync for Share {}
+
+impl Deref for Share {
+    type Target = Storage;
+
+    #[inline]
+    fn deref(&self) -> &Storage {
+        // SAFETY: this count keeps the storage alive.
+        unsafe { self.0.as_ref() }
+    }
+}
+
+impl Clone for Share {
+    #[inline]
+    fn clone(&self) -> Self {
+        self.views.fetch_add(1, Ordering::Relaxed);
+        Self(self.0)
+    }
+}
+
+impl Drop for Share {
+    #[inline]
+    fn drop(&mut self) {
+        if self.views.fetch_sub(1, Ordering::Release) == 1 {
+            fence(Ordering::Acquire);
+            // SAFETY: `lend` leaked this box, and that was the last count.
+            go_home(unsafe { Box::from_raw(self.0.as_ptr()) });
+        }
+    }
+}
+
+#[cold]
+fn go_home(storage: Box<Storage>) {
+    if let Some(shelf) = storage.home.upgrade() {
+        shelf.put(storage);
+    }
+}
+
+/// A whole block, on a 16-byte boundary. It holds whatever its last user left.
+pub struct Block(Share);
+
+impl Block {
+    pub fn into_buffer(self) -> Buffer {
+        let offsets = 0..self.0.len;
+        Buffer(Bytes::within(self.0, offsets))
+    }
+
+    /// Makes a log that one thread appends to, from byte `start`, while another reads.
+    pub fn into_log(self, start: u32) -> (Appender, Follower) {
+        assert!(start as usize <= self.0.len && self.0.len <= u32::MAX as usize);
+        self.0.progress.store(start.into(), Ordering::Relaxed);
+        (Appender(self.0.clone()), Follower { share: self.0, taken: start.into() })
+    }
+}
+
+/// A shared, read-only view.
+#[derive(Clone)]
+pub struct Bytes {
+    share: Share,
+    start: NonNull<u8>,
+    len: usize,
+}
+
+// SAFETY: the bytes are not written while this view exists, and `Share` is `Send` and `Sync`.
+unsafe impl Send for Bytes {}
+// SAFETY: as above.
+unsafe impl Sync for Bytes {}
+
+impl Bytes {
+    #[inline]
+    fn within(share: Share, offsets: Range<usize>) -> Self {
+        Self { start: share.start, len: share.len, share }.narrow(offsets)
+    }
+
+    #[inline]
+    fn narrow(mut self, range: Range<usize>) -> Self {
+        assert!(range.start <= range.end && range.end <= self.len);
+        // SAFETY: just checked to lie in this view.
+        self.start = unsafe { self.start.add(range.start) };
+        self.len = range.len();
+        self
+    }
+
+    /// Tells blocks apart for as long as they are lent.
+    pub fn block_id(&self) -> usize {
+        self.share.0.addr().get()
+    }
+
+    #[inline]
+    pub fn is_registered(&self) -> bool {
+        matches!(self.share.backing, Backing::Region { .. })
+    }
+}
+
+impl Payload for Bytes {
+    #[inline]
+    fn slice(&self, range: Range<usize>) -> Self {
+        self.clone().narrow(range)
+    }
+
+    #[inline]
+    fn extend(&mut self, next: &Self) -> bool {
+        let follows = self.share.0 == next.share.0 && self.as_ptr_range().end == next.as_ptr();
+        if follows {
+            self.len += next.len;
+        }
+        follows
+    }
+}
+
+impl Deref for Bytes {
+    type Target = [u8];
+
+    #[inline]
+    fn deref(&self) -> &[u8] {
+        // SAFETY: the view lies in a live block, and no writable view overlaps it.
+        unsafe { slice::from_raw_parts(self.start.as_ptr(), self.len) }
+    }
+}
+
+impl fmt::Debug for Bytes {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{} bytes", self.len)
+    }
+}
+
+/// An exclusive, writable view.
+#[derive(Debug)]
+pub struct Buffer(Bytes);
+
+impl Buffer {
+    /// Splits off the first `len` bytes.
+    #[inline]
+    pub fn split_to(&mut self, len: usize) -> Self {
+        let front = self.0.slice(0..len);
+        // SAFETY: `slice` checked that `len` lies in this view.
+        self.0.start = unsafe { self.0.start.add(len) };
+        self.0.len -= len;
+        Self(front)
+    }
+
+    /// Ends writing, and keeps only `range`.
+    #[inline]
+    pub fn freeze(self, range: Range<usize>) -> Bytes {
+        self.0.narrow(range)
+    }
+
+    pub fn is_registered(&self) -> bool {
+        self.0.is_registered()
+    }
+}
+
+impl Deref for Buffer {
+    type Target = [u8];
+
+    #[inline]
+    fn deref(&self) -> &[u8] {
+        &self.0
+    }
+}
+
+impl DerefMut for Buffer {
+    #[inline]
+    fn deref_mut(&mut self) -> &mut [u8] {
+        // SAFETY: no other view overlaps a `Buffer`.
+        unsafe { slice::from_raw_parts_mut(self.0.start.as_ptr(), self.0.len) }
+    }
+}
+
+// `progress` holds the end of what is committed, above that the number of commits, then `CLOSED`.
+const ONE_COMMIT: u64 = 1 << 32;
+const CLOSED: u64 = 1 << 63;
+
+#[inline]
+fn end_of(progress: u64) -> usize {
+    progress as u32 as usize
+}
+
+/// The writing end of a log. It is one pointer, so that it fits an atomic cell.
+pub struct Appender(Share);
+
+impl Appender {
+    /// The room after the last commit.
+    #[inline]
+    pub fn spare(&mut self) -> &mut [u8] {
+        let end = end_of(self.0.progress.load(Ordering::Relaxed));
+        // SAFETY: `end` never passes the block's end, and the follower views only what is before it.
+        unsafe { slice::from_raw_parts_mut(self.0.start.as_ptr().add(end), self.0.len - end) }
+    }
+
+    /// The same room, to read.
+    #[inline]
+    pub fn peek(&self) -> &[u8] {
+        let end = end_of(self.0.progress.load(Ordering::Relaxed));
+        // SAFETY: as in `spare`, which cannot be called while this borrow lasts.
+        unsafe { slice::from_raw_parts(self.0.start.as_ptr().add(end), self.0.len - end) }
+    }
+
+    /// Hands the first `len` spare bytes to the follower.
+    #[inline]
+    pub fn commit(&mut self, len: usize) {
+        let progress = self.0.progress.load(Ordering::Relaxed);
+        assert!(len > 0 && len <= self.0.len - end_of(progress));
+        self.0.progress.store(progress + ONE_COMMIT + len as u64, Ordering::Release);
+    }
+}
+
+impl Drop for Appender {
+    fn drop(&mut self) {
+        self.0.progress.fetch_or(CLOSED, Ordering::Release);
+    }
+}
+
+/// The reading end of a log.
+pub struct Follower {
+    share: Share,
+    taken: u64,
+}
+
+impl Follower {
+    /// What was committed since the last call, and in how many commits.
+    #[inline]
+    pub fn take(&mut self) -> Option<(Bytes, u64)> {
+        let progress = self.share.progress.load(Ordering::Acquire) & !CLOSED;
+        if progress == self.taken {
+            return None;
+        }
+        let taken = std::mem::replace(&mut self.taken, progress);
+        let bytes = Bytes::within(self.share.clone(), end_of(taken)..end_of(progress));
+        Some((bytes, (progress - taken) / ONE_COMMIT))
+    }
+
+    /// Whether the appender is gone and all has been taken.
+    #[inline]
+    pub fn is_finished(&self) -> bool {
+        self.share.progress.load(Ordering::Acquire) == self.taken | CLOSED
+    }
+}

@@ -1,0 +1,226 @@
+//! Where blocks come from.
+
+use std::ops::Range;
+use std::sync::{Arc, OnceLock, Weak};
+
+use crossbeam_queue::ArrayQueue;
+use memmap2::MmapMut;
+
+use super::block::{Block, Buffer, Bytes, Storage};
+use crate::Result;
+use crate::error::Doing;
+
+const SMALLEST_HEAP_BLOCK: usize = 256;
+/// Heap blocks come in powers of two up to 32 MiB. Larger ones are exact, and are not kept.
+const HEAP_CLASSES: usize = 18;
+const KEPT_PER_CLASS: usize = 16 << 20;
+
+/// Free blocks of one size. The few freed last are used first, while they are still in cache.
+pub(super) struct Shelf {
+    warm: ArrayQueue<Box<Storage>>,
+    cold: ArrayQueue<Box<Storage>>,
+}
+
+impl Shelf {
+    fn new(capacity: usize) -> Arc<Self> {
+        let warm = ArrayQueue::new(capacity.div_ceil(16).min(8));
+        Arc::new(Self { warm, cold: ArrayQueue::new(capacity) })
+    }
+
+    pub fn put(&self, storage: Box<Storage>) {
+        if let Err(storage) = self.warm.push(storage) {
+            // Only a heap shelf can be full, and then the block is freed.
+            let _ = self.cold.push(storage);
+        }
+    }
+
+    fn take(&self) -> Option<Box<Storage>> {
+        self.warm.pop().or_else(|| self.cold.pop())
+    }
+
+    fn len(&self) -> usize {
+        self.warm.len() + self.cold.len()
+    }
+}
+
+/// One region of fixed size, for a device to register, and heap blocks for what does not fit.
+#[derive(Clone)]
+pub struct Pool(Arc<Shelves>);
+
+struct Shelves {
+    addresses: Range<usize>,
+    block_size: usize,
+    registered: Arc<Shelf>,
+    heap: [OnceLock<Arc<Shelf>>; HEAP_CLASSES],
+}
+
+impl Pool {
+    pub const MIN_SIZE: usize = 1 << 20;
+
+    /// `size` is rounded down to whole blocks.
+    pub fn new(size: usize) -> Result<Self> {
+        let size = size.max(Self::MIN_SIZE);
+        let block_size = (size / 256).next_power_of_two().clamp(64 << 10, 256 << 10);
+        let blocks = size / block_size;
+        let mapping = MmapMut::map_anon(blocks * block_size).doing("map `pool_size` bytes")?;
+        let start = mapping.as_ptr().expose_provenance();
+        let registered = Shelf::new(blocks);
+        Storage::divide(mapping.into(), block_size, Arc::downgrade(&registered))
+            .for_each(|storage| registered.put(storage));
+        let addresses = start..start + blocks * block_size;
+        Ok(Self(Arc::new(Shelves { addresses, block_size, registered, heap: Default::default() })))
+    }
+
+    /// Where the registered region lies.
+    pub fn addresses(&self) -> Range<usize> {
+        self.0.addresses.clone()
+    }
+
+    pub fn size(&self) -> usize {
+        self.0.addresses.len()
+    }
+
+    pub fn block_size(&self) -> usize {
+        self.0.block_size
+    }
+
+    /// Whether more is free than the reserve, which keeps receive and send queues going whatever
+    /// the application holds.
+    pub fn has_spare(&self) -> bool {
+        self.0.registered.len() * self.0.block_size > self.size() / 8
+    }
+
+    /// A registered block, from the reserve if need be. For memory that soon comes back.
+    pub fn registered(&self) -> Option<Block> {
+        self.0.registered.take().map(Storage::lend)
+    }
+
+    /// A block of at least `len` bytes: registered if one is spare and large enough.
+    pub fn spare_or_heap(&self, len: usize) -> Option<Block> {
+        let spare = len <= self.0.block_size && self.has_spare();
+        spare.then(|| self.registered()).flatten().or_else(|| self.heap(len))
+    }
+
+    /// An unregistered block of at least `len` bytes, unless the system is out of memory.
+    pub fn heap(&self, len: usize) -> Option<Block> {
+        let size = len.max(SMALLEST_HEAP_BLOCK).checked_next_power_of_two()?;
+        let Some(class) = self.0.heap.get((size / SMALLEST_HEAP_BLOCK).ilog2() as usize) else {
+            return Storage::on_heap(len, Weak::new()).map(Storage::lend);
+        };
+        let shelf = class.get_or_init(|| Shelf::new((KEPT_PER_CLASS / size).clamp(1, 256)));
+        shelf.take().or_else(|| Storage::on_heap(size, Arc::downgrade(shelf))).map(Storage::lend)
+    }
+
+    /// Gives the heap blocks that nobody uses back to the system.
+    pub fn trim(&self) {
+        for shelf in self.0.heap.iter().filter_map(OnceLock::get) {
+            while shelf.take().is_some() {}
+        }
+    }
+}
+
+/// Cuts buffers from one block after another.
+#[derive(Default)]
+pub struct Carver {
+    rest: Option<Buffer>,
+}
+
+impl Carver {
+    /// `len` bytes on a 16-byte boundary. `next_block` must give at least that many.
+    #[inline]
+    pub fn cut(
+        &mut self,
+        len: usize,
+        next_block: impl FnOnce() -> Option<Block>,
+    ) -> Option<Buffer> {
+        let len = len.next_multiple_of(16);
+        if self.rest.as_ref().is_none_or(|rest| rest.len() < len) {
+            self.rest = next_block().map(Block::into_buffer);
+        }
+        self.rest.as_mut().map(|rest| rest.split_to(len))
+    }
+
+    /// A copy of `bytes` that lies as they do against 16-byte boundaries.
+    #[inline]
+    pub fn copy(
+        &mut self,
+        bytes: &[u8],
+        next_block: impl FnOnce(usize) -> Option<Block>,
+    ) -> Option<Bytes> {
+        let start = bytes.as_ptr().addr() % 16;
+        let place = start..start + bytes.len();
+        let mut buffer = self.cut(place.end, || next_block(place.end.next_multiple_of(16)))?;
+        buffer[place.clone()].copy_from_slice(bytes);
+        Some(buffer.freeze(place))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::memory::Payload;
+
+    fn smallest_pool() -> Pool {
+        Pool::new(Pool::MIN_SIZE).unwrap()
+    }
+
+    #[test]
+    fn a_block_comes_back_only_with_its_last_view() {
+        let pool = smallest_pool();
+        let mut blocks: Vec<_> = std::iter::from_fn(|| pool.registered()).collect();
+        assert_eq!(blocks.len() * pool.block_size(), pool.size());
+
+        let whole = blocks.pop().unwrap().into_buffer().freeze(0..100);
+        let part = whole.slice(10..20);
+        drop(whole);
+        assert!(pool.registered().is_none());
+        std::thread::spawn(move || drop(part)).join().unwrap();
+        assert!(pool.registered().is_some());
+    }
+
+    #[test]
+    fn the_reserve_is_never_lent_as_spare() {
+        let pool = smallest_pool();
+        let buffers = (0..32).map(|_| pool.spare_or_heap(1).unwrap().into_buffer());
+        let buffers: Vec<_> = buffers.collect();
+        assert_eq!(buffers.iter().filter(|buffer| buffer.is_registered()).count(), 14);
+        assert!(pool.registered().is_some());
+    }
+
+    #[test]
+    fn views_outlive_their_pool() {
+        let mut buffer = smallest_pool().registered().unwrap().into_buffer();
+        buffer[..5].copy_from_slice(b"still");
+        assert_eq!(&*buffer.freeze(0..5), b"still");
+    }
+
+    #[test]
+    fn a_follower_sees_every_commit_of_another_thread() {
+        let (mut appender, mut follower) = smallest_pool().heap(50_008).unwrap().into_log(8);
+        let writer = std::thread::spawn(move || {
+            for number in 0..50_000 {
+                appender.spare()[0] = number as u8;
+                appender.commit(1);
+            }
+        });
+        let (mut seen, mut commits) = (Vec::new(), 0);
+        while !follower.is_finished() {
+            if let Some((bytes, count)) = follower.take() {
+                seen.extend_from_slice(&bytes);
+                commits += count;
+            }
+        }
+        writer.join().unwrap();
+        assert_eq!(commits, 50_000);
+        assert!(seen.into_iter().eq((0..50_000).map(|number| number as u8)));
+    }
+
+    #[test]
+    fn only_adjacent_views_of_one_block_merge() {
+        let whole = smallest_pool().registered().unwrap().into_buffer().freeze(0..64);
+        let mut front = whole.slice(0..16);
+        assert!(!front.extend(&whole.slice(17..32)));
+        assert!(front.extend(&whole.slice(16..32)));
+        assert_eq!(front.len(), 32);
+    }
+}

@@ -1,0 +1,115 @@
+//! A link over one TCP connection.
+
+use std::cell::{Cell, OnceCell, RefCell};
+use std::io;
+use std::net::TcpStream;
+use std::rc::Rc;
+
+use super::device::{Endpoint, Sockets};
+use super::handshake::Task;
+use super::packets::{MAX_PACKET, Stash, Writer};
+use super::progress::Progress;
+use crate::error::Doing;
+use crate::memory::Buffer;
+use crate::{
+    Completion, Error, Fault, Link, RemoteBytes, Result, SendLimits, SendQueue, SendRequest, Token,
+};
+
+const DEPTH: usize = 16;
+
+pub struct TcpLink {
+    sockets: Rc<Sockets>,
+    token: Token,
+    handshake: Cell<Option<Task>>,
+    stream: OnceCell<TcpStream>,
+    stash: Stash,
+    writer: RefCell<Writer>,
+    progress: Progress,
+}
+
+impl TcpLink {
+    pub fn new(sockets: &Rc<Sockets>, token: Token) -> Rc<Self> {
+        Rc::new(Self {
+            sockets: sockets.clone(),
+            token,
+            handshake: Cell::new(None),
+            stream: OnceCell::new(),
+            stash: Stash::default(),
+            writer: RefCell::default(),
+            progress: Progress::new(token),
+        })
+    }
+
+    pub fn keep(&self, handshake: Task) {
+        self.handshake.set(Some(handshake));
+    }
+
+    pub fn attach(self: &Rc<Self>, stream: TcpStream) -> Result<()> {
+        stream.set_nodelay(true).doing("set TCP_NODELAY")?;
+        let stream = self.stream.get_or_init(|| stream);
+        self.sockets.watch(self.token, stream, Rc::<Self>::downgrade(self))
+    }
+
+    fn fail(&self, stream: &TcpStream, error: &io::Error) {
+        tracing::debug!(%error, "a TCP link ended");
+        self.sockets.forget(self.token, stream);
+        self.sockets.complete(Completion::Failed { token: self.token, fault: Fault::Disconnected });
+    }
+}
+
+impl SendQueue for TcpLink {
+    fn limits(&self) -> SendLimits {
+        SendLimits { depth: DEPTH, packet: MAX_PACKET, inline: MAX_PACKET, registered: false }
+    }
+
+    fn post(&self, sends: &mut Vec<SendRequest>) -> Result<()> {
+        self.writer.borrow_mut().queue.extend(sends.drain(..));
+        if !self.progress.is_blocked() {
+            self.resume_sending();
+        }
+        Ok(())
+    }
+}
+
+impl Link for TcpLink {
+    fn read(&self, _: RemoteBytes, _: Buffer) -> Result<()> {
+        Err(Error::Unsupported("RDMA READ"))
+    }
+}
+
+impl Endpoint for TcpLink {
+    fn is_multicast(&self) -> bool {
+        false
+    }
+
+    fn receive(&self, completions: &mut Vec<Completion>) -> bool {
+        let Some(stream) = self.stream.get() else { return false };
+        let read = self.sockets.reader.borrow_mut().read(
+            stream,
+            &self.stash,
+            || self.sockets.receive_block(),
+            |bytes| completions.push(Completion::Packet { token: self.token, bytes }),
+        );
+        if let Err(error) = read
+            && error.kind() != io::ErrorKind::WouldBlock
+        {
+            self.fail(stream, &error);
+        }
+        false
+    }
+
+    fn resume_sending(&self) {
+        let Some(stream) = self.stream.get() else { return };
+        let written = self.writer.borrow_mut().write(stream, |send| self.progress.count(send));
+        // After an error, reading finds what the peer sent last, and then the end.
+        let _ = self.progress.report(&self.sockets, stream, written);
+    }
+}
+
+impl Drop for TcpLink {
+    fn drop(&mut self) {
+        if let Some(stream) = self.stream.get() {
+            self.sockets.forget(self.token, stream);
+        }
+    }
+}

@@ -1,0 +1,260 @@
+//! All groups on one UDP socket.
+
+use std::cell::{Cell, RefCell};
+use std::collections::VecDeque;
+use std::io::{self, IoSlice};
+use std::net::{IpAddr, Ipv4Addr, SocketAddrV4};
+use std::rc::Rc;
+
+use rustix::net::sockopt;
+use socket2::{Domain, Socket, Type};
+
+use super::batch::{self, RECEIVE_BATCH};
+use super::device::{Endpoint, Sockets};
+use super::progress::Progress;
+use crate::error::Doing;
+use crate::memory::{Buffer, Carver};
+use crate::{
+    AddressHandle, Completion, Error, EventKind, Fault, Membership, Multicast, Result, SendLimits,
+    SendQueue, SendRequest, Token,
+};
+
+const DEPTH: usize = 256;
+const IP_AND_UDP_HEADERS: usize = 28;
+/// What one system call can send, and one buffer can be given.
+const MAX_TRAIN: usize = 65_504;
+const MAX_SEGMENTS: usize = 64;
+const WANTED_BUFFER: usize = 4 << 20;
+/// A datagram is padded to ride in a train of longer ones if that wastes no more than this.
+const MAX_PADDING: usize = 512;
+
+pub struct UdpMulticast {
+    sockets: Rc<Sockets>,
+    token: Token,
+    socket: Socket,
+    interface: Ipv4Addr,
+    segmenting: Cell<bool>,
+    queue: RefCell<VecDeque<SendRequest>>,
+    progress: Progress,
+    buffers: RefCell<(Vec<Buffer>, Carver)>,
+}
+
+impl UdpMulticast {
+    pub fn open(sockets: &Rc<Sockets>, token: Token) -> Result<Rc<Self>> {
+        let IpAddr::V4(interface) = sockets.address else {
+            return Err(Error::Unsupported("IPv6 multicast"));
+        };
+        let name = super::interface_of(sockets.address)?;
+        let socket = match open_socket(interface, &name, sockets.multicast_port) {
+            Err(error) if error.kind() == io::ErrorKind::AddrInUse => {
+                return Err(Error::MulticastPortInUse(sockets.multicast_port));
+            }
+            opened => opened.doing("open a UDP socket on `multicast_port`")?,
+        };
+        let multicast = Rc::new(Self {
+            sockets: sockets.clone(),
+            token,
+            socket,
+            interface,
+            segmenting: true.into(),
+            queue: VecDeque::with_capacity(DEPTH).into(),
+            progress: Progress::new(token),
+            buffers: RefCell::default(),
+        });
+        sockets.watch(token, &multicast.socket, Rc::<Self>::downgrade(&multicast))?;
+        Ok(multicast)
+    }
+
+    fn mtu(&self) -> io::Result<usize> {
+        let probe = Socket::new(Domain::IPV4, Type::DGRAM, None)?;
+        probe.set_multicast_if_v4(&self.interface)?;
+        // Connecting looks the route up, and sends nothing.
+        probe.connect(&SocketAddrV4::new(Ipv4Addr::new(239, 0, 0, 1), 1).into())?;
+        Ok(sockopt::ip_mtu(&probe)? as usize)
+    }
+
+    fn send_queued(&self) -> io::Result<()> {
+        let mut queue = self.queue.borrow_mut();
+        while let Some(first) = queue.front() {
+            let group = Ipv4Addr::from_bits(first.to.map_or(0, |handle| handle.0 as u32));
+            let most = if self.segmenting.get() { MAX_SEGMENTS } else { 1 };
+            let train = Train::at_front(queue.iter().take(most).map(|it| (it.to, it.size())));
+            let to = SocketAddrV4::new(group, self.sockets.multicast_port);
+            match train.send(&self.socket, to, queue.iter()) {
+                // The interface cannot checksum, which segmentation needs.
+                Err(error) if train.count > 1 && error.raw_os_error() == Some(libc::EIO) => {
+                    self.segmenting.set(false);
+                    continue;
+                }
+                // A full interface queue or a firewall loses datagrams, as any network may.
+                Err(error) if matches!(error.raw_os_error(), Some(libc::ENOBUFS | libc::EPERM)) => {
+                }
+                other => other?,
+            }
+            queue.drain(..train.count).for_each(|send| self.progress.count(&send));
+        }
+        Ok(())
+    }
+}
+
+fn open_socket(interface: Ipv4Addr, name: &str, port: u16) -> io::Result<Socket> {
+    let socket = Socket::new(Domain::IPV4, Type::DGRAM.nonblocking(), None)?;
+    socket.set_reuse_address(true)?;
+    // Groups need the wildcard address; the device keeps every other network out.
+    socket.bind_device(Some(name.as_bytes()))?;
+    socket.bind(&SocketAddrV4::new(Ipv4Addr::UNSPECIFIED, port).into())?;
+    socket.set_multicast_all_v4(false)?;
+    socket.set_multicast_if_v4(&interface)?;
+    // A datagram above a lowered MTU must fail, so that the size is measured again.
+    sockopt::set_ip_mtu_discover(&socket, sockopt::Ipv4PathMtuDiscovery::DO)?;
+    socket.set_recv_buffer_size(WANTED_BUFFER)?;
+    socket.set_send_buffer_size(WANTED_BUFFER)?;
+    // Both only add speed: the first needs a privilege, the second Linux 5.0.
+    let _ = batch::set_option(&socket, libc::SOL_SOCKET, libc::SO_RCVBUFFORCE, WANTED_BUFFER as _);
+    let _ = batch::set_option(&socket, libc::SOL_UDP, libc::UDP_GRO, 1);
+    Ok(socket)
+}
+
+/// Datagrams for one system call. All but the last are padded to `stride`.
+#[derive(Debug, PartialEq)]
+struct Train {
+    count: usize,
+    stride: usize,
+}
+
+impl Train {
+    fn at_front(mut datagrams: impl Iterator<Item = (Option<AddressHandle>, usize)>) -> Self {
+        let (group, mut shortest) = datagrams.next().unwrap_or_default();
+        let mut train = Self { count: 1, stride: shortest.next_multiple_of(16) };
+        for (_, size) in datagrams.take_while(|(to, _)| *to == group) {
+            let stride = train.stride.max(size.next_multiple_of(16));
+            if stride - shortest > MAX_PADDING || stride * train.count + size > MAX_TRAIN {
+                break;
+            }
+            train = Self { count: train.count + 1, stride };
+            shortest = shortest.min(size);
+        }
+        train
+    }
+
+    fn send<'a>(
+        &self,
+        socket: &Socket,
+        to: SocketAddrV4,
+        sends: impl Iterator<Item = &'a SendRequest>,
+    ) -> io::Result<()> {
+        let mut slices = [IoSlice::new(&[]); 3 * MAX_SEGMENTS];
+        let mut count = 0;
+        for (index, send) in sends.take(self.count).enumerate() {
+            let padding = if index + 1 < self.count { self.stride - send.size() } else { 0 };
+            let body = send.body.as_deref().unwrap_or_default();
+            for part in [&send.head, body, &[0; MAX_PADDING][..padding]] {
+                slices[count] = IoSlice::new(part);
+                count += usize::from(!part.is_empty());
+            }
+        }
+        batch::send(socket, to, &slices[..count], (self.count > 1).then_some(self.stride as u16))
+    }
+}
+
+impl SendQueue for UdpMulticast {
+    fn limits(&self) -> SendLimits {
+        // With the interface down there is no route to ask, and nothing will go anyway.
+        let mtu = self.mtu().unwrap_or(1280);
+        let packet = mtu.saturating_sub(IP_AND_UDP_HEADERS).clamp(256, MAX_TRAIN) & !15;
+        SendLimits { depth: DEPTH, packet, inline: packet, registered: false }
+    }
+
+    fn post(&self, sends: &mut Vec<SendRequest>) -> Result<()> {
+        self.queue.borrow_mut().extend(sends.drain(..));
+        if !self.progress.is_blocked() {
+            self.resume_sending();
+        }
+        Ok(())
+    }
+}
+
+impl Multicast for UdpMulticast {
+    fn join(&self, group: Ipv4Addr, membership: Membership) -> Result<()> {
+        self.leave(group);
+        if membership == Membership::Full {
+            self.socket.join_multicast_v4(&group, &self.interface).doing("join a group")?;
+        }
+        self.sockets.events.raise(self.token, EventKind::Joined { group });
+        Ok(())
+    }
+
+    fn handle(&self, group: Ipv4Addr) -> Option<AddressHandle> {
+        Some(AddressHandle(group.to_bits().into()))
+    }
+
+    fn leave(&self, group: Ipv4Addr) {
+        // It fails if we were no member, which is what the caller wants.
+        let _ = self.socket.leave_multicast_v4(&group, &self.interface);
+    }
+
+    fn capacity(&self) -> usize {
+        // The kernel charges a datagram for its whole buffer and its bookkeeping.
+        self.socket.recv_buffer_size().unwrap_or_default() / 3
+    }
+}
+
+impl Endpoint for UdpMulticast {
+    fn is_multicast(&self) -> bool {
+        true
+    }
+
+    fn receive(&self, completions: &mut Vec<Completion>) -> bool {
+        let (buffers, carver) = &mut *self.buffers.borrow_mut();
+        let fresh = std::iter::from_fn(|| carver.cut(64 << 10, || self.sockets.receive_block()));
+        let wanted = RECEIVE_BATCH - buffers.len();
+        buffers.extend(fresh.take(wanted));
+        let Ok(received) = batch::receive(&self.socket, buffers) else { return false };
+        let count = received.len();
+        completions.extend(buffers.drain(..count).zip(received).map(|(buffer, received)| {
+            Completion::Datagrams { bytes: buffer.freeze(0..received.len), stride: received.stride }
+        }));
+        count == RECEIVE_BATCH
+    }
+
+    fn resume_sending(&self) {
+        if let Err(error) = self.progress.report(&self.sockets, &self.socket, self.send_queued()) {
+            tracing::debug!(%error, "cannot send to a group");
+            self.queue.borrow_mut().clear();
+            let fault = Fault::QueuePairError;
+            self.sockets.complete(Completion::Failed { token: self.token, fault });
+        }
+    }
+}
+
+impl Drop for UdpMulticast {
+    fn drop(&mut self) {
+        self.sockets.forget(self.token, &self.socket);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn train(sizes: &[usize]) -> Train {
+        Train::at_front(sizes.iter().map(|&size| (None, size)))
+    }
+
+    #[test]
+    fn similar_datagrams_ride_together_and_a_short_one_ends_the_train() {
+        assert_eq!(train(&[1400, 1464, 1400, 88, 1400]), Train { count: 4, stride: 1472 });
+    }
+
+    #[test]
+    fn a_short_datagram_is_not_padded_to_lead_long_ones() {
+        assert_eq!(train(&[88, 1400]), Train { count: 1, stride: 96 });
+    }
+
+    #[test]
+    fn a_train_fits_one_system_call_and_one_group() {
+        assert_eq!(train(&[8968; 10]).count, 7);
+        let groups = [1, 1, 2].map(|group| (Some(AddressHandle(group)), 100));
+        assert_eq!(Train::at_front(groups.into_iter()).count, 2);
+    }
+}

@@ -1,0 +1,95 @@
+//! Numbered messages flowing from a lab's first host to the others, by the `traffic` program.
+
+use crate::lab::{Host, Lab, Process};
+
+/// The number after `label`, on the last line that has it.
+pub fn last_number(output: &str, label: &str) -> Option<u64> {
+    let mut words =
+        output.lines().rev().map(|line| line.split(' ').skip_while(|word| *word != label));
+    words.find_map(|mut words| words.nth(1)?.parse().ok())
+}
+
+pub struct Flow<'a> {
+    /// The publisher first, each on the host with the same index.
+    pub programs: Vec<Process<'a>>,
+    variables: String,
+    options: String,
+}
+
+/// What one subscriber got.
+#[derive(Debug)]
+pub struct Tally {
+    pub received: u64,
+    pub missed: u64,
+    pub per_second: u64,
+    pub longest_pause_ms: u64,
+}
+
+impl<'a> Flow<'a> {
+    /// `variables` go to every program, and `options` to the publisher.
+    pub fn start(lab: &'a Lab, variables: &str, options: &str) -> Self {
+        let options = format!("--subscribers {} {options}", lab.hosts.len() - 1);
+        let mut flow = Self { programs: Vec::new(), variables: variables.into(), options };
+        flow.programs =
+            lab.hosts.iter().enumerate().map(|(index, host)| flow.spawn(index, host)).collect();
+        flow.wait_for_progress();
+        flow
+    }
+
+    fn spawn(&self, index: usize, host: &'a Host) -> Process<'a> {
+        let role = if index == 0 {
+            format!("publish {}", self.options)
+        } else {
+            "subscribe --hold 100".into()
+        };
+        host.spawn(&format!("{} traffic {role}", self.variables))
+    }
+
+    /// Kills a program with no goodbye, and starts another in its place.
+    pub fn kill_and_restart(&mut self, index: usize) {
+        self.programs[index].signal("KILL");
+        self.programs[index].wait();
+        self.programs[index] = self.spawn(index, self.programs[index].host());
+    }
+
+    /// Waits until every subscriber has received more than it has now.
+    #[track_caller]
+    pub fn wait_for_progress(&self) {
+        for subscriber in &self.programs[1..] {
+            // Two lines, because the first may tell of messages that had come already.
+            let lines = |output: &str| output.matches("progress ").count();
+            let before = lines(&subscriber.output());
+            subscriber.wait_for("progress", |output| (lines(output) > before + 1).then_some(()));
+        }
+    }
+
+    /// Waits until every subscriber is served by multicast, and it needs no repairs.
+    #[track_caller]
+    pub fn wait_for_multicast(&self) {
+        let (before, subscribers) = (self.programs[0].output().len(), self.programs.len() - 1);
+        self.programs[0].wait_for("all on multicast", |output| {
+            let reports: Vec<_> =
+                output[before..].lines().filter(|it| it.starts_with("routes")).collect();
+            let recent = reports.last_chunk::<4>()?;
+            let [multicast, repaired] = ["multicast", "repaired"]
+                .map(|it| [recent[0], recent[3]].map(|line| last_number(line, it)));
+            let all = recent.iter().all(|line| line.matches("=Multicast").count() == subscribers);
+            (all && multicast[0] < multicast[1] && repaired[0] == repaired[1]).then_some(())
+        });
+    }
+
+    /// Ends the flow. Gives how many were published, and what each subscriber got.
+    #[track_caller]
+    pub fn finish(&self) -> (u64, Vec<Tally>) {
+        self.programs[0].signal("USR1");
+        let published = last_number(&self.programs[0].succeed(), "published").unwrap();
+        let tallies = self.programs[1..].iter().map(|subscriber| {
+            let output = subscriber.succeed();
+            let [received, missed, per_second, longest_pause_ms] =
+                ["received", "missed", "per-second", "longest-pause-ms"]
+                    .map(|it| last_number(&output, it).unwrap());
+            Tally { received, missed, per_second, longest_pause_ms }
+        });
+        (published, tallies.collect())
+    }
+}

@@ -1,0 +1,22 @@
+//! What the tests, the demo and the benchmark share.
+
+pub mod flow;
+pub mod lab;
+pub mod scenario;
+
+/// Makes two tests of each function, which get the shared lab of each kind.
+#[macro_export]
+macro_rules! on_both_back_ends {
+    ($(fn $name:ident($lab:ident) $body:block)*) => {
+        mod verbs {
+            use super::*;
+            $(#[test] #[ignore = "needs the lab: ./x test"]
+            fn $name() { let $lab = &mut *Lab::shared(Kind::SoftRoce); $body })*
+        }
+        mod sockets {
+            use super::*;
+            $(#[test] #[ignore = "needs network namespaces: ./x test"]
+            fn $name() { let $lab = &mut *Lab::shared(Kind::Namespaces); $body })*
+        }
+    };
+}

@@ -1,0 +1,111 @@
+//! The command and the examples between hosts, on real verbs and on sockets.
+
+use fabricast_integration::lab::{Kind, Lab};
+use fabricast_integration::on_both_back_ends;
+
+const LINES: usize = 50_000;
+const LINE: usize = 1000;
+
+/// Sends numbered lines from the first host to the others, and gives the bytes that the first
+/// host's interface sent for each byte of payload.
+fn lines_arrive_whole(lab: &Lab, options: &str) -> f64 {
+    let mut random = fastrand::Rng::with_seed(1);
+    let mut input = Vec::new();
+    for number in 0..LINES {
+        input.extend(format!("{number:08}").bytes());
+        input.extend(std::iter::repeat_with(|| random.alphanumeric() as u8).take(LINE - 8));
+        input.push(b'\n');
+    }
+    lab.write("input", &input);
+    let [publisher, subscribers @ ..] = &lab.hosts[..] else { unreachable!() };
+    let before = publisher.bytes_sent();
+
+    let subscribe = format!("fabricast sub lines --count {LINES} {options}");
+    let subscribers: Vec<_> = subscribers.iter().map(|host| host.spawn(&subscribe)).collect();
+    publisher.spawn("fabricast pub lines --wait-for 2 <input").succeed();
+
+    for subscriber in subscribers {
+        assert_eq!(subscriber.wait(), 0);
+        assert!(subscriber.output_bytes() == input, "{} got other bytes", subscriber.host().name);
+    }
+    let cost = (publisher.bytes_sent() - before) as f64 / (LINES * LINE) as f64;
+    println!("the publisher sent {cost:.3} times the payload");
+    cost
+}
+
+on_both_back_ends! {
+    fn the_switch_does_the_copying(lab) {
+        assert!(lines_arrive_whole(lab, "") < 1.3);
+    }
+
+    fn the_switch_does_the_copying_at_an_mtu_of_1500(lab) {
+        lab.set_mtu(1500);
+        assert!(lines_arrive_whole(lab, "") < 1.3);
+    }
+
+    fn what_multicast_loses_is_repaired(lab) {
+        lab.hosts[1].lose_multicast(5);
+        assert!(lines_arrive_whole(lab, "") < 1.3);
+        assert!(lab.hosts[1].packets_dropped() > 0);
+    }
+
+    fn with_multicast_blocked_each_subscriber_gets_its_own_copy(lab) {
+        lab.hosts.iter().for_each(|host| host.block_multicast());
+        assert!(lines_arrive_whole(lab, &format!("--peer {}", lab.hosts[0].address)) > 2.0);
+    }
+
+    fn the_typed_examples_run(lab) {
+        let subscribers = [1, 2].map(|host| lab.hosts[host].spawn("subscriber"));
+        lab.hosts[0].spawn("publisher 2").succeed();
+        for subscriber in subscribers {
+            assert!(subscriber.succeed().ends_with("received 100000 quotes, missed 0, volume 4999950000\n"));
+        }
+        assert!(lab.hosts[0].spawn("actors").succeed().contains("turnover of 1000 trades: 1001000"));
+    }
+
+    fn messages_far_larger_than_the_pool_arrive_whole(lab) {
+        let input = [0, 1, 4000, 16 << 20, 0, 70_000].map(|len| "x".repeat(len) + "\n").concat();
+        lab.write("input", input.as_bytes());
+        let subscribers = [1, 2].map(|host| lab.hosts[host].spawn("fabricast sub big --count 6"));
+        lab.hosts[0].spawn("FABRICAST_POOL_SIZE=1MiB fabricast pub big --wait-for 2 <input").succeed();
+        assert!(subscribers.iter().all(|subscriber| subscriber.succeed() == input));
+    }
+
+    fn a_port_in_use_is_an_error(lab) {
+        let (host, port) = (&lab.hosts[0], 7000);
+        let command = format!("fabricast --bind {}:{port} sub taken", host.address);
+        let first = host.spawn(&command);
+        lab.hosts[1].spawn("fabricast pub taken --wait-for 1").succeed();
+        let second = host.spawn(&command);
+        assert_eq!(second.wait(), 1);
+        assert!(second.errors().contains(&format!("{}:{port} is in use", host.address)));
+        drop(first);
+    }
+}
+
+#[test]
+#[ignore = "needs the lab: ./x test"]
+fn verbs_names_the_limit_on_locked_memory_or_fits_it() {
+    let lab = Lab::shared(Kind::SoftRoce);
+    for command in
+        ["prlimit --memlock=65536 fabricast sub a", "FABRICAST_POOL_SIZE=64MiB fabricast sub a"]
+    {
+        let refused = lab.hosts[0].spawn(command);
+        assert_eq!(refused.wait(), 1);
+        assert!(
+            refused.errors().contains("RLIMIT_MEMLOCK is")
+                && refused.errors().contains("ulimit -l")
+        );
+    }
+    lab.hosts[0].spawn("prlimit --memlock=2097152 actors").succeed();
+}
+
+#[test]
+#[ignore = "needs the lab: ./x test"]
+fn verbs_is_chosen_for_the_address_of_a_device_and_for_no_other() {
+    let lab = Lab::shared(Kind::SoftRoce);
+    for (bind, fabric) in [(&*lab.hosts[0].address, "on rdma"), ("127.0.0.1", "on socket")] {
+        let command = format!("FABRICAST_FABRIC=auto FABRICAST_BIND={bind} subscriber 0");
+        assert!(lab.hosts[0].spawn(&command).succeed().contains(fabric));
+    }
+}

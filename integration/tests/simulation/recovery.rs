@@ -1,0 +1,117 @@
+//! How soon delivery resumes. The times are virtual, so they do not depend on the machine.
+
+use fabricast::testing::Transport;
+use fabricast_integration::scenario::Trouble;
+
+use crate::*;
+
+#[test]
+fn delivery_resumes_within_a_millisecond_of_multicast_error() {
+    let mut slowest = Duration::ZERO;
+    for seed in 0..40 {
+        let mut cluster = Cluster::start(seed, 3, &Nic::default());
+        // This one is in flight, and may be lost with no later one to show it.
+        cluster.publish(3000);
+        cluster.simulation.run_for(Duration::from_nanos(seed * 100));
+        let (simulation, start) = (cluster.simulation.clone(), cluster.simulation.now());
+        cluster.hosts[seed as usize % 2].fail_groups();
+        assert!(simulation.run_until(SECOND, || cluster.receive() == 1));
+        cluster.time_delivery(3000);
+        slowest = slowest.max(simulation.now() - start);
+
+        // A repair would take longer, so the group truly works again.
+        simulation.run_for(MILLISECOND);
+        assert!(cluster.publisher.audience().iter().all(|it| it.route == Route::Multicast));
+        assert!(cluster.time_delivery(3000) < MILLISECOND / 100);
+    }
+    println!("MULTICAST_ERROR: {slowest:?}");
+    assert!(slowest < MILLISECOND, "{slowest:?}");
+}
+
+#[test]
+fn a_lost_last_message_is_found_by_the_tail_probe() {
+    let mut cluster = Cluster::start(1, 3, &Nic::default());
+    cluster.hosts[1].forget_groups();
+    assert!(cluster.time_delivery(64) < MILLISECOND);
+}
+
+#[test]
+fn delivery_resumes_within_250_ms_of_any_faults_end() {
+    for trouble in Trouble::ALL {
+        let mut slowest = Duration::ZERO;
+        for (seed, milliseconds) in (0..).zip([0, 3, 90, 400, 1300, 3100, 9900, 14_000].repeat(4)) {
+            let transport = if seed / 8 % 2 == 0 { Transport::InfiniBand } else { Transport::Roce };
+            let mut cluster = Cluster::start(seed, 3, &Nic { transport, ..Nic::default() });
+            let (lasting, side) = (MILLISECOND * milliseconds, seed as usize / 16);
+            let (hosts, mut random) =
+                ([side, 1 - side].map(|it| &cluster.hosts[it]), fastrand::Rng::with_seed(seed));
+            let end = trouble.strike(&cluster.simulation, hosts, lasting, &mut random);
+            for _ in 0..20 {
+                cluster.publish(3000);
+                cluster.simulation.run_for(lasting / 20);
+                cluster.receive();
+            }
+            end();
+            // Until an evicted node is matched again, nothing is published to it.
+            let (simulation, start) = (cluster.simulation.clone(), cluster.simulation.now());
+            assert!(simulation.run_until(SECOND, || cluster.publisher.subscribers() == 2));
+            cluster.time_delivery(3000);
+            let time = simulation.now() - start;
+            assert!(
+                time < 250 * MILLISECOND,
+                "{trouble:?} for {lasting:?} on host {side}: {time:?}"
+            );
+            assert!(
+                cluster.missed == 0 || lasting > 10 * SECOND,
+                "{trouble:?} for {lasting:?} lost messages"
+            );
+            slowest = slowest.max(time);
+        }
+        println!("{trouble:?}: {slowest:?}");
+    }
+}
+
+#[test]
+fn a_cluster_of_256_converges_after_the_subnet_manager_restarts() {
+    let mut cluster =
+        Cluster::start(1, 256, &Nic { join_time: 20 * MILLISECOND, ..Nic::default() });
+    for changes_lids in [false, true] {
+        cluster.simulation.restart_subnet_manager(SECOND / 2, changes_lids);
+        cluster.publish(5000);
+        cluster.simulation.run_for(SECOND / 2);
+        cluster.wait_for_multicast();
+        cluster.time_delivery(5000);
+    }
+    assert_eq!(cluster.missed, 0);
+    let is_meshed = |_| {
+        cluster.simulation.run_for(SECOND / 4);
+        cluster.hosts.iter().all(|host| host.resources() == 3 + 255)
+    };
+    assert!((0..40).any(is_meshed));
+}
+
+#[test]
+fn a_link_actor_that_panics_is_replaced() {
+    let mut cluster = Cluster::start(1, 2, &Nic::default());
+    cluster.hosts.iter().for_each(Host::panic_on_next_link);
+    cluster.hosts[0].fail_links();
+    cluster.time_delivery(64);
+    cluster.simulation.run_for(5 * SECOND);
+    assert!(cluster.hosts.iter().all(|host| host.resources() == 4));
+    assert!(!cluster.hosts.iter().all(Host::is_about_to_panic));
+}
+
+#[test]
+fn any_event_in_any_state_is_harmless() {
+    let mut cluster = Cluster::start(1, 3, &Nic::default());
+    let mut random = fastrand::Rng::with_seed(1);
+    for _ in 0..3000 {
+        cluster.hosts[random.usize(..3)].raise_spurious_event();
+        cluster.simulation.run_for(Duration::from_micros(1 << random.u8(..16)));
+        if random.u8(..30) == 0 {
+            cluster.time_delivery(1000);
+        }
+    }
+    cluster.wait_for_multicast();
+    assert_eq!(cluster.missed, 0);
+}

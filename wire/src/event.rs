@@ -1,0 +1,184 @@
+//! What a node tells its user.
+
+use std::fmt;
+use std::net::{Ipv4Addr, SocketAddr};
+use std::time::Duration;
+
+use crate::{Name, Refusal, Topic, TypeTag};
+
+/// Something that happened to the broker or the cluster.
+#[derive(Clone, Debug, PartialEq)]
+#[non_exhaustive]
+pub enum Event {
+    /// A node was met, or came back after its eviction.
+    PeerJoined { node: Name, address: SocketAddr },
+    /// A node said goodbye.
+    PeerLeft { node: Name },
+    /// A node was silent for the peer timeout, or another took its address.
+    PeerEvicted { node: Name },
+    /// The node at an address in `peers` would not connect.
+    Refused { address: SocketAddr, reason: Refusal },
+    /// A publisher and a subscriber, one of them here, have different types.
+    Mismatch(Mismatch),
+    /// A node is now sent this node's topics on `group` by another route.
+    RouteChanged { node: Name, group: Ipv4Addr, route: Route },
+    /// Something broke. The broker is mending it, and no message is lost meanwhile.
+    Fault { resource: Resource, cause: Fault },
+    /// What broke works again.
+    Recovered { resource: Resource, cause: Fault, after: Duration },
+    /// The reader fell behind by this many events.
+    Missed(u64),
+}
+
+impl Event {
+    /// Whether an operator would want to hear of it.
+    pub fn is_trouble(&self) -> bool {
+        !matches!(
+            self,
+            Self::PeerJoined { .. }
+                | Self::PeerLeft { .. }
+                | Self::RouteChanged { route: Route::Multicast, .. }
+        )
+    }
+}
+
+impl fmt::Display for Event {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::PeerJoined { node, address } => write!(f, "{node} joined from {address}"),
+            Self::PeerLeft { node } => write!(f, "{node} left"),
+            Self::PeerEvicted { node } => write!(f, "{node} stopped answering and was evicted"),
+            Self::Refused { address, reason } => write!(f, "cannot join {address}: {reason}"),
+            Self::Mismatch(mismatch) => mismatch.fmt(f),
+            Self::RouteChanged { node, group, route: Route::Multicast } => {
+                write!(f, "{node} hears group {group} and is served by multicast")
+            }
+            Self::RouteChanged { node, group, route: Route::Link } => {
+                write!(f, "{node} does not hear group {group} and is served by link")
+            }
+            Self::Fault { resource, cause } => write!(f, "{resource} failed: {cause}"),
+            Self::Recovered { resource, cause, after } => {
+                write!(f, "{resource} recovered from {cause} after {after:.1?}")
+            }
+            Self::Missed(count) => write!(f, "{count} events were missed"),
+        }
+    }
+}
+
+/// A publisher and a subscriber of one topic have different types. Nothing passes between them.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[error(
+    "topic {topic}: {publisher} publishes {published}, but {subscriber} subscribes to {subscribed}; \
+     build both from the same definition"
+)]
+#[non_exhaustive]
+pub struct Mismatch {
+    pub topic: Topic,
+    pub publisher: Name,
+    pub published: TypeTag,
+    pub subscriber: Name,
+    pub subscribed: TypeTag,
+}
+
+/// How messages reach a node.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Route {
+    /// Its own copy, over RC or TCP; or, within one broker, no copy at all.
+    Link,
+    /// One copy for all, with repairs by link.
+    Multicast,
+}
+
+/// What can fail.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[non_exhaustive]
+pub enum Resource {
+    /// The device, and all that is on it.
+    Device,
+    /// The datagram queue, and all its groups.
+    Multicast,
+    Group(Ipv4Addr),
+    /// The link to a node.
+    Link(Name),
+}
+
+impl fmt::Display for Resource {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Device => f.write_str("the device"),
+            Self::Multicast => f.write_str("multicast"),
+            Self::Group(group) => write!(f, "group {group}"),
+            Self::Link(node) => write!(f, "the link to {node}"),
+        }
+    }
+}
+
+/// Why something failed. Those of rdma_cm and verbs print under their usual names.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+#[non_exhaustive]
+pub enum Fault {
+    #[error("ADDR_ERROR")]
+    AddressError,
+    #[error("ROUTE_ERROR")]
+    RouteError,
+    #[error("CONNECT_ERROR")]
+    ConnectError,
+    #[error("UNREACHABLE")]
+    Unreachable,
+    #[error("REJECTED")]
+    Rejected,
+    #[error("DISCONNECTED")]
+    Disconnected,
+    #[error("MULTICAST_ERROR")]
+    MulticastError(Ipv4Addr),
+    #[error("ADDR_CHANGE")]
+    AddressChange,
+    #[error("DEVICE_REMOVAL")]
+    DeviceRemoval,
+    #[error("QP_ERROR")]
+    QueuePairError,
+    #[error("CQ_ERROR")]
+    CompletionQueueError,
+    #[error("PORT_ERR")]
+    PortDown,
+    #[error("PORT_ACTIVE")]
+    PortActive,
+    #[error("GID_CHANGE")]
+    GidChange,
+    #[error("LID_CHANGE")]
+    LidChange,
+    #[error("silence")]
+    Silence,
+    #[error("a breach of the protocol")]
+    Protocol,
+    #[error("a lack of memory")]
+    OutOfMemory,
+    #[error("a panic")]
+    Panic,
+}
+
+/// A node that subscribes to a publisher.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Audience {
+    pub node: Name,
+    /// Its subscribers that have confirmed the match.
+    pub subscribers: usize,
+    pub route: Route,
+    /// Bytes published that it has not acknowledged. The node with most holds the publisher back.
+    pub behind: u64,
+}
+
+/// Totals since the broker started. Bytes are those of records, without packet headers.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Counters {
+    pub bytes_sent_by_multicast: u64,
+    /// To other nodes, without repairs.
+    pub bytes_sent_by_link: u64,
+    pub bytes_sent_as_repair: u64,
+    /// Holes that this node asked to have repaired.
+    pub repairs_asked: u64,
+    /// Datagrams that were malformed, or of another cluster or program, and were dropped.
+    pub stray_datagrams: u64,
+}

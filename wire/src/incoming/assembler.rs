@@ -1,0 +1,133 @@
+//! Turns the bytes of a stream, in order but cut anywhere, back into records.
+
+use std::ops::Range;
+
+use crate::id::Position;
+use crate::record::{self, END, Header, MESSAGE};
+use crate::{Item, Memory, Payload};
+
+pub struct Assembler<M: Memory> {
+    /// The first record that is not yet whole.
+    pub next: Position,
+    pub received: u64,
+    pub ended: bool,
+    max_message: usize,
+    partial: Option<Partial<M::Buffer>>,
+}
+
+struct Partial<Buffer> {
+    size: usize,
+    /// `None` for a record that cannot be delivered, and is skipped.
+    buffer: Option<Buffer>,
+}
+
+impl<M: Memory> Assembler<M> {
+    pub fn new(start: Position, max_message: usize) -> Self {
+        Self { next: start, received: start.offset, ended: false, max_message, partial: None }
+    }
+
+    /// The end of the record that is being joined.
+    pub fn partial_end(&self) -> Option<u64> {
+        self.partial.as_ref().map(|partial| self.next.offset + partial.size as u64)
+    }
+
+    /// Gives up on all before `resume`, and gives the sequences that are lost.
+    pub fn skip_to(&mut self, resume: Position) -> Range<u64> {
+        let lost = self.next.sequence..resume.sequence;
+        (self.next, self.received, self.partial) = (resume, resume.offset, None);
+        lost
+    }
+
+    /// Takes the next bytes. Each item comes with the offset of its end.
+    ///
+    /// It starts to join no record at or past `credit`. Such bytes were multicast for other nodes,
+    /// and a publisher finishes any record that it hears has been started.
+    #[inline]
+    pub fn push(
+        &mut self,
+        bytes: &M::Bytes,
+        mut place: Range<usize>,
+        credit: u64,
+        memory: &mut M,
+        deliver: &mut impl FnMut(Item<M::Bytes>, u64),
+    ) {
+        while !place.is_empty() && !self.ended {
+            let taken = match self.partial {
+                None => match self.take_whole(bytes, place.clone(), deliver) {
+                    0 if self.next.offset >= credit => return,
+                    0 => self.start_part(&bytes[place.clone()], memory),
+                    taken => taken,
+                },
+                Some(_) => self.take_part(&bytes[place.clone()], deliver),
+            };
+            place.start += taken;
+            self.received += taken as u64;
+        }
+    }
+
+    fn is_wanted(&self, header: Header) -> bool {
+        header.kind == MESSAGE && header.len <= self.max_message
+    }
+
+    /// Delivers, where they lie, the whole messages at the front.
+    #[inline]
+    fn take_whole(
+        &mut self,
+        bytes: &M::Bytes,
+        place: Range<usize>,
+        deliver: &mut impl FnMut(Item<M::Bytes>, u64),
+    ) -> usize {
+        let (mut rest, mut count) = (&bytes[place.clone()], 0);
+        while let Some(header) = Header::read(rest).filter(|&header| self.is_wanted(header))
+            && let Some(after) = rest.get(header.size()..)
+        {
+            (rest, count) = (after, count + 1);
+        }
+        let taken = place.len() - rest.len();
+        if count > 0 {
+            let records = bytes.slice(place.start..place.start + taken);
+            let first_sequence = self.advance(taken, count);
+            deliver(Item::Messages { records, first_sequence }, self.next.offset);
+        }
+        taken
+    }
+
+    /// The record at the front is cut, or is no message to deliver. Gives the bytes taken.
+    fn start_part(&mut self, bytes: &[u8], memory: &mut M) -> usize {
+        let Some(header) = Header::read(bytes).filter(|header| header.kind != END) else {
+            self.ended = true;
+            return record::size(0);
+        };
+        let size = header.size();
+        let buffer =
+            self.is_wanted(header).then(|| memory.allocate(record::START + size)).flatten();
+        self.partial = Some(Partial { size, buffer });
+        0
+    }
+
+    fn take_part(&mut self, bytes: &[u8], deliver: &mut impl FnMut(Item<M::Bytes>, u64)) -> usize {
+        let Some(Partial { size, buffer }) = &mut self.partial else { return 0 };
+        let (size, have) = (*size, (self.received - self.next.offset) as usize);
+        let taken = bytes.len().min(size - have);
+        if let Some(buffer) = buffer {
+            buffer[record::START + have..][..taken].copy_from_slice(&bytes[..taken]);
+        }
+        if have + taken == size {
+            let buffer = self.partial.take().and_then(|partial| partial.buffer);
+            let sequence = self.advance(size, 1);
+            let item = buffer.map_or(Item::Gap(sequence..sequence + 1), |buffer| Item::Messages {
+                records: M::freeze(buffer, record::START..record::START + size),
+                first_sequence: sequence,
+            });
+            deliver(item, self.next.offset);
+        }
+        taken
+    }
+
+    #[inline]
+    fn advance(&mut self, bytes: usize, records: u64) -> u64 {
+        self.next.offset += bytes as u64;
+        self.next.sequence += records;
+        self.next.sequence - records
+    }
+}

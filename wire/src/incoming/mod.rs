@@ -1,0 +1,219 @@
+//! A subscribing node's end of a stream. It does not care by which route a slice comes.
+
+mod assembler;
+mod credit;
+mod early;
+
+use std::collections::VecDeque;
+use std::ops::Range;
+
+use assembler::Assembler;
+pub use credit::Budget;
+use credit::Credit;
+use early::Early;
+
+use crate::control::{Status, Uptake};
+use crate::frame::{ACKNOWLEDGE, Data};
+use crate::id::Position;
+use crate::{Item, Memory, Output, Payload, Source, SubscriptionId};
+
+type Outputs<M> = VecDeque<Output<<M as Memory>::Bytes>>;
+
+pub struct Incoming<M: Memory> {
+    source: Source,
+    pub readers: Vec<SubscriptionId>,
+    /// Whether the stream has been offered on the present link.
+    pub offered: bool,
+    /// Whether it is on the node's list of streams with something to say.
+    pub listed: bool,
+    reported_lost: bool,
+    assembler: Assembler<M>,
+    early: Early<M::Bytes>,
+    credit: Credit,
+    /// The end of what is known to have been sent.
+    horizon: u64,
+    /// Every hole before this has been asked for on the present link.
+    asked: u64,
+    received_at_probe: Option<u64>,
+    received_at_tick: u64,
+    owes_status: bool,
+    owes_answer: bool,
+}
+
+impl<M: Memory> Incoming<M> {
+    pub fn new(source: Source, start: Position, max_message: usize) -> Self {
+        Self {
+            source,
+            readers: Vec::new(),
+            offered: false,
+            listed: false,
+            reported_lost: false,
+            assembler: Assembler::new(start, max_message),
+            early: Early::new(),
+            credit: Credit::new(start.offset),
+            horizon: start.offset,
+            asked: start.offset,
+            received_at_probe: None,
+            received_at_tick: start.offset,
+            owes_status: false,
+            owes_answer: false,
+        }
+    }
+
+    /// The end of what subscribers have been given.
+    pub fn delivered(&self) -> Position {
+        self.assembler.next
+    }
+
+    pub fn has_ended(&self) -> bool {
+        self.assembler.ended
+    }
+
+    /// Takes the stream up on a link. What was asked for on an earlier one will not come.
+    pub fn offer(&mut self) -> Uptake {
+        if std::mem::replace(&mut self.offered, true) {
+            return Uptake::Shared;
+        }
+        (self.asked, self.reported_lost) = (self.assembler.received, false);
+        if self.readers.is_empty() { Uptake::New } else { Uptake::Resumed }
+    }
+
+    /// Slices from here on are dropped. The extra window is for a long record, whose header may be
+    /// in a hole.
+    #[inline]
+    fn bound(&self) -> u64 {
+        self.credit.granted.max(self.assembler.partial_end().unwrap_or(0)) + self.credit.window()
+    }
+
+    #[inline]
+    pub fn receive(
+        &mut self,
+        data: &Data,
+        bytes: Option<&M::Bytes>,
+        memory: &mut M,
+        out: &mut Outputs<M>,
+    ) {
+        self.owes_status |= data.flags & ACKNOWLEDGE != 0;
+        self.horizon = self.horizon.max(data.end());
+        let wanted = data.offset < self.bound() && !self.has_ended();
+        let Some(bytes) = bytes.filter(|_| wanted) else { return };
+        if data.offset > self.assembler.received {
+            let index = |offset| data.place.start + (offset - data.offset) as usize;
+            let keep =
+                |part: Range<u64>| memory.keep(bytes.slice(index(part.start)..index(part.end)));
+            return self.early.insert(data.offset..data.end(), keep);
+        }
+        self.assemble(data.offset, bytes, data.place.clone(), memory, out);
+        self.assemble_early(memory, out);
+    }
+
+    #[inline]
+    fn assemble(
+        &mut self,
+        offset: u64,
+        bytes: &M::Bytes,
+        mut place: Range<usize>,
+        memory: &mut M,
+        out: &mut Outputs<M>,
+    ) {
+        let duplicate = self.assembler.received - offset;
+        place.start += duplicate.min(place.len() as u64) as usize;
+        let (source, credit, had_ended) = (self.source, &mut self.credit, self.assembler.ended);
+        self.assembler.push(bytes, place, credit.granted, memory, &mut |item, through| {
+            out.push_back(Output::Deliver { source, item, through, report: credit.mark(through) });
+        });
+        if self.assembler.ended && !had_ended {
+            out.push_back(Output::Detach { source });
+        }
+    }
+
+    #[inline]
+    fn assemble_early(&mut self, memory: &mut M, out: &mut Outputs<M>) {
+        while let Some((offset, bytes)) = self.early.pop_reached(self.assembler.received) {
+            self.assemble(offset, &bytes, 0..bytes.len(), memory, out);
+        }
+    }
+
+    /// All before `sent` has left the publisher, repairs included.
+    pub fn probe(&mut self, sent: u64) {
+        let received = self.assembler.received;
+        // One probe may cross a request. Two with no progress between show that none is coming.
+        if self.received_at_probe.replace(received) == Some(received) {
+            self.asked = received;
+        }
+        (self.horizon, self.asked) = (sent, self.asked.min(sent));
+        (self.owes_status, self.owes_answer) = (true, true);
+    }
+
+    pub fn gone(&mut self, resume: Position, memory: &mut M, out: &mut Outputs<M>) {
+        let behind = resume.offset > self.assembler.received;
+        if behind && resume.sequence > self.assembler.next.sequence && !self.has_ended() {
+            let item = Item::Gap(self.assembler.skip_to(resume));
+            let (source, through) = (self.source, resume.offset);
+            self.credit.mark(through);
+            out.push_back(Output::Deliver { source, item, through, report: true });
+            self.assemble_early(memory, out);
+        }
+    }
+
+    /// Tells subscribers, once, that the publisher went without closing.
+    pub fn lose(&mut self, out: &mut Outputs<M>) {
+        if !self.has_ended() && !std::mem::replace(&mut self.reported_lost, true) {
+            let Position { offset: through, sequence } = self.assembler.next;
+            let item = Item::Lost { next_sequence: sequence };
+            out.push_back(Output::Deliver { source: self.source, item, through, report: false });
+            // What waits for a hole would hold buffers for as long as the publisher stays away.
+            self.early = Early::new();
+        }
+    }
+
+    pub fn consumed(&mut self, offset: u64, budget: &mut Budget) {
+        self.owes_status |= self.credit.consumed(offset, budget);
+    }
+
+    pub fn shrink_if_idle(&mut self, budget: &mut Budget) {
+        let received = self.assembler.received;
+        if std::mem::replace(&mut self.received_at_tick, received) == received
+            && self.early.is_empty()
+        {
+            self.owes_status |= self.credit.shrink(self.delivered().offset, budget);
+        }
+    }
+
+    pub fn close(mut self, budget: &mut Budget, out: &mut Outputs<M>) {
+        if !self.has_ended() {
+            out.push_back(Output::Detach { source: self.source });
+        }
+        self.credit.give_back(budget);
+    }
+
+    #[inline]
+    pub fn list_news(&mut self, list: &mut Vec<Source>) {
+        let has_news = self.owes_status || self.horizon > self.asked.max(self.assembler.received);
+        if has_news && !std::mem::replace(&mut self.listed, true) {
+            list.push(self.source);
+        }
+    }
+
+    /// The next hole that has not been asked for.
+    pub fn take_hole(&mut self) -> Option<Range<u64>> {
+        let unasked = self.asked.max(self.assembler.received)..self.horizon.min(self.bound());
+        let hole = self.early.first_hole(unasked.clone());
+        self.asked = hole.as_ref().map_or(unasked.end.max(self.asked), |hole| hole.end);
+        hole
+    }
+
+    pub fn take_owed_status(&mut self) -> Option<Status> {
+        self.owes_status.then(|| self.take_status())
+    }
+
+    pub fn take_status(&mut self) -> Status {
+        self.owes_status = false;
+        Status {
+            stream: self.source.stream,
+            received: self.assembler.received,
+            limit: self.credit.limit,
+            answers_probe: std::mem::take(&mut self.owes_answer),
+        }
+    }
+}

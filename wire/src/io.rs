@@ -1,0 +1,166 @@
+//! What a [`Node`](crate::Node) needs of its surroundings, and what it asks them to do.
+
+use std::net::{Ipv4Addr, SocketAddr};
+use std::ops::{Deref, DerefMut, Range};
+
+use crate::{
+    Event, LinkId, Mismatch, Name, NodeId, Position, Source, StreamId, SubscriptionId, Topic,
+};
+
+/// Shared bytes that can be cut up without copying.
+pub trait Payload: Clone + Deref<Target = [u8]> {
+    fn slice(&self, range: Range<usize>) -> Self;
+    /// Grows to cover `next`, if that follows directly in the same memory.
+    fn extend(&mut self, next: &Self) -> bool;
+}
+
+pub trait Memory {
+    type Bytes: Payload;
+    type Buffer: DerefMut<Target = [u8]>;
+
+    /// At least `len` bytes, on a 16-byte boundary.
+    fn allocate(&mut self, len: usize) -> Option<Self::Buffer>;
+    fn freeze(buffer: Self::Buffer, range: Range<usize>) -> Self::Bytes;
+    /// Received bytes that must wait a little. They are copied if their buffer is needed.
+    fn keep(&mut self, bytes: Self::Bytes) -> Self::Bytes;
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Destination {
+    Link(LinkId),
+    Group(Ipv4Addr),
+}
+
+/// The send queues.
+pub trait Outlets<B> {
+    /// The size of the largest frame, or `None` while nothing can be sent there.
+    fn room(&mut self, to: Destination) -> Option<usize>;
+    /// Queues a frame for which there is room: `head`, then that part of `body`.
+    fn send(&mut self, to: Destination, head: &[u8], body: Option<(&B, Range<usize>)>);
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Membership {
+    /// May still receive, where the fabric has only full members.
+    SendOnly,
+    Full,
+}
+
+/// Whose messages these are.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Origin {
+    pub source: Source,
+    pub node: Name,
+    pub topic: Topic,
+}
+
+/// What a subscriber finds next in a stream.
+#[derive(Clone, Debug, PartialEq)]
+pub enum Item<B> {
+    /// Whole message records.
+    Messages {
+        records: B,
+        first_sequence: u64,
+    },
+    Gap(Range<u64>),
+    /// The publisher vanished. What it sent from this sequence on, if anything, has not come.
+    Lost {
+        next_sequence: u64,
+    },
+}
+
+/// What is asked of the fabric.
+#[derive(Debug, PartialEq)]
+pub enum Order {
+    Dial {
+        link: LinkId,
+        address: SocketAddr,
+        private_data: Vec<u8>,
+    },
+    Close {
+        link: LinkId,
+    },
+    /// `None` leaves the group.
+    Join {
+        group: Ipv4Addr,
+        membership: Option<Membership>,
+    },
+    /// The group is silent though a publisher is sending to it.
+    Rejoin {
+        group: Ipv4Addr,
+    },
+    /// A node does not hear us, so the datagram size may have changed.
+    Remeasure,
+}
+
+#[derive(Debug)]
+pub enum Output<B> {
+    Order(Order),
+
+    // Of subscribers.
+    /// The subscription gets the stream's items from now on. Those before `start` are not its own.
+    Attach {
+        subscription: SubscriptionId,
+        origin: Origin,
+        start: Position,
+    },
+    /// With `report`, call `consumed` once subscribers have read through the offset `through`.
+    Deliver {
+        source: Source,
+        item: Item<B>,
+        through: u64,
+        report: bool,
+    },
+    /// Nothing more will come.
+    Detach {
+        source: Source,
+    },
+    SubscriberMismatch {
+        subscription: SubscriptionId,
+        mismatch: Box<Mismatch>,
+    },
+
+    // Of publishers.
+    /// Every matched node has all before this offset.
+    Released {
+        stream: StreamId,
+        offset: u64,
+    },
+    AudienceChanged {
+        stream: StreamId,
+    },
+    /// A matched node was evicted with only this much. Comes before the `Released` that it causes.
+    Abandoned {
+        stream: StreamId,
+        node: NodeId,
+        name: Name,
+        received: u64,
+    },
+    /// A node took the stream up on a new link.
+    Resumed {
+        stream: StreamId,
+        node: NodeId,
+        with_gap: bool,
+    },
+    /// A closed stream has reached every matched node, and is forgotten.
+    Finished {
+        stream: StreamId,
+    },
+    PublisherMismatch {
+        stream: StreamId,
+        mismatch: Box<Mismatch>,
+    },
+
+    // Of the node.
+    Event(Box<Event>),
+    /// The nodes that were running when this one started have had time to say what they want.
+    Discovered,
+    /// Comes with each heartbeat, for housekeeping.
+    Tick,
+}
+
+impl<B> From<Event> for Output<B> {
+    fn from(event: Event) -> Self {
+        Self::Event(Box::new(event))
+    }
+}

@@ -1,0 +1,321 @@
+//! The nodes of the cluster, and one link to each: finding them, dialling, and noticing silence.
+
+mod connect;
+mod dial;
+mod liveness;
+
+use std::collections::{BTreeMap, VecDeque};
+use std::net::SocketAddr;
+use std::time::{Duration, Instant};
+
+use dial::{Callee, Dialler};
+
+use crate::control::Control;
+use crate::frame::cluster_hash;
+use crate::handshake::Greeting;
+use crate::{Event, Fault, LinkId, MAX_PEERS, Name, NodeId, Order, Resource, Settings};
+
+/// Control messages waiting for one link. A peer that lets more pile up is reconnected.
+const MAX_BACKLOG: usize = 1 << 20;
+
+/// What the rest of the node must act on.
+#[derive(Debug)]
+pub enum Notice {
+    Order(Order),
+    Event(Event),
+    LinkUp(NodeId),
+    LinkDown(NodeId),
+    /// The node may yet come back.
+    Evicted(NodeId, Name),
+    Forgotten(NodeId),
+    Heartbeat,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Standing {
+    /// Heard of, but it has not said hello.
+    Unmet,
+    Member,
+    Evicted,
+}
+
+struct Peer {
+    name: Name,
+    address: Option<SocketAddr>,
+    standing: Standing,
+    link: Option<Link>,
+    /// When it last proved to be alive.
+    heard: Instant,
+    round_trip: Duration,
+    /// Why and since when it has had no link.
+    broken: Option<(Fault, Instant)>,
+}
+
+/// A connection that carries packets.
+struct Link {
+    id: LinkId,
+    /// Of two links, both nodes keep the one that the higher node numbered higher. That is the
+    /// newer one or, if they dialled at once, the one that the lower node dialled.
+    rank: LinkId,
+    heard: Instant,
+    greeted: bool,
+    wants_peers: bool,
+    /// Whether the peer has named all its subscriptions.
+    synced: bool,
+    backlog: VecDeque<Control>,
+}
+
+/// A connection that carries nothing yet.
+struct Attempt {
+    role: Role,
+    deadline: Instant,
+}
+
+#[derive(Clone, Copy)]
+enum Role {
+    Dialling(Callee),
+    /// It becomes a link with its first packet.
+    Accepted {
+        node: NodeId,
+        rank: LinkId,
+    },
+}
+
+#[derive(Default)]
+struct Seed {
+    node: Option<NodeId>,
+    refusal_reported: bool,
+}
+
+pub struct Mesh {
+    pub notices: VecDeque<Notice>,
+    /// Peers whose links have a backlog.
+    talkative: Vec<NodeId>,
+    has_new_backlog: bool,
+    peers: BTreeMap<NodeId, Peer>,
+    links: BTreeMap<LinkId, NodeId>,
+    attempts: BTreeMap<LinkId, Attempt>,
+    diallers: BTreeMap<Callee, Dialler>,
+    seeds: BTreeMap<SocketAddr, Seed>,
+    links_made: u64,
+    greeting: Greeting,
+    name: Name,
+    /// `None` while this node cannot be reached, and so does not dial.
+    address: Option<SocketAddr>,
+    leaving: bool,
+    peer_timeout: Duration,
+    heartbeat: Duration,
+    heartbeat_at: Instant,
+    deadline: Instant,
+    epoch: Instant,
+    random: fastrand::Rng,
+}
+
+impl Mesh {
+    pub fn new(settings: &Settings, now: Instant) -> Self {
+        let seeds = || settings.seeds.iter().copied();
+        Self {
+            notices: VecDeque::new(),
+            talkative: Vec::new(),
+            has_new_backlog: false,
+            peers: BTreeMap::new(),
+            links: BTreeMap::new(),
+            attempts: BTreeMap::new(),
+            diallers: seeds().map(|seed| (Callee::Seed(seed), Dialler::new(seed, now))).collect(),
+            seeds: seeds().map(|seed| (seed, Seed::default())).collect(),
+            links_made: 0,
+            greeting: Greeting::new(cluster_hash(&settings.cluster), settings.node),
+            name: settings.name.clone(),
+            address: None,
+            leaving: false,
+            peer_timeout: settings.peer_timeout,
+            heartbeat: settings.heartbeat(),
+            heartbeat_at: now + settings.heartbeat(),
+            deadline: now,
+            epoch: now,
+            random: fastrand::Rng::with_seed(settings.node.0),
+        }
+    }
+
+    /// Where this node is to be announced, if anywhere.
+    pub fn address(&self) -> Option<SocketAddr> {
+        self.address.filter(|_| !self.leaving)
+    }
+
+    /// Losing the address closes every link. That is one fault, and the caller's to report.
+    pub fn set_address(&mut self, address: Option<SocketAddr>, now: Instant) {
+        self.address = address;
+        if address.is_none() {
+            let all: Vec<_> = self.links.keys().chain(self.attempts.keys()).copied().collect();
+            all.into_iter().for_each(|link| self.fail(link, Fault::Disconnected, now));
+        }
+        self.diallers.values_mut().for_each(|dialler| dialler.due = now);
+        self.deadline = now;
+    }
+
+    pub fn name_of(&self, node: NodeId) -> &Name {
+        self.peers.get(&node).map_or(&self.name, |peer| &peer.name)
+    }
+
+    #[inline]
+    pub fn link_to(&self, node: NodeId) -> Option<LinkId> {
+        Some(self.peers.get(&node)?.link.as_ref()?.id)
+    }
+
+    fn link_mut(&mut self, node: NodeId) -> Option<&mut Link> {
+        self.peers.get_mut(&node)?.link.as_mut()
+    }
+
+    pub fn linked(&self) -> Vec<NodeId> {
+        self.links.values().copied().collect()
+    }
+
+    pub fn round_trip(&self, node: NodeId) -> Duration {
+        self.peers.get(&node).map_or(Duration::ZERO, |peer| peer.round_trip)
+    }
+
+    /// Dropped if there is no link: each new link starts by saying everything again.
+    pub fn send(&mut self, node: NodeId, control: Control) {
+        let Some(link) = self.link_mut(node) else { return };
+        if link.backlog.len() <= MAX_BACKLOG {
+            link.backlog.push_back(control);
+        }
+        if link.backlog.len() == 1 {
+            self.talkative.push(node);
+            self.has_new_backlog = true;
+        }
+    }
+
+    /// Whether a link has had something to say since the last `transmit`.
+    pub fn has_new_backlog(&self) -> bool {
+        self.has_new_backlog
+    }
+
+    /// Hands each link's backlog to `send`, for as long as that takes it.
+    pub fn transmit(&mut self, mut send: impl FnMut(LinkId, &Control) -> bool, now: Instant) {
+        self.has_new_backlog = false;
+        let mut overflowed = None;
+        self.talkative.retain(|node| {
+            let Some(Peer { link: Some(link), .. }) = self.peers.get_mut(node) else {
+                return false;
+            };
+            if link.backlog.len() > MAX_BACKLOG {
+                overflowed = Some(link.id);
+                return true;
+            }
+            while link.backlog.pop_front_if(|control| send(link.id, control)).is_some() {}
+            !link.backlog.is_empty()
+        });
+        if let Some(link) = overflowed {
+            self.fail(link, Fault::Protocol, now);
+        }
+    }
+
+    /// Learns where a node is, from its announcement or from a seed.
+    pub fn hear_of(&mut self, node: NodeId, address: SocketAddr, now: Instant) {
+        if node == self.greeting.node() || node.0 == 0 || self.leaving {
+            return;
+        }
+        if let Some(peer) = self.peer_or_new(node, now).filter(|peer| peer.link.is_none()) {
+            peer.address = Some(address);
+            self.dial(Callee::Peer(node), address, now);
+        }
+    }
+
+    fn peer_or_new(&mut self, node: NodeId, now: Instant) -> Option<&mut Peer> {
+        self.has_room_for(node).then(|| {
+            self.peers.entry(node).or_insert_with(|| Peer {
+                name: Name::lossy(""),
+                address: None,
+                standing: Standing::Unmet,
+                link: None,
+                heard: now,
+                round_trip: Duration::ZERO,
+                broken: None,
+            })
+        })
+    }
+
+    fn has_room_for(&self, node: NodeId) -> bool {
+        self.peers.len() < MAX_PEERS || self.peers.contains_key(&node)
+    }
+
+    pub fn has_greeted(&self, node: NodeId) -> bool {
+        self.peers.get(&node).and_then(|peer| peer.link.as_ref()).is_some_and(|link| link.greeted)
+    }
+
+    pub fn hello(&mut self, node: NodeId, name: Name, address: SocketAddr, now: Instant) {
+        let Some(peer) = self.peers.get_mut(&node) else { return };
+        let Some(link) = peer.link.as_mut().filter(|link| !link.greeted) else { return };
+        (link.greeted, peer.address, peer.name) = (true, Some(address), name.clone());
+        let broken = peer.broken.take();
+        if std::mem::replace(&mut peer.standing, Standing::Member) != Standing::Member {
+            peer.heard = now;
+            self.report(Event::PeerJoined { node: name, address });
+            for other in self.linked() {
+                if other != node && self.link_mut(other).is_some_and(|link| link.wants_peers) {
+                    self.send(other, Control::Peer { node, address });
+                }
+            }
+        } else if let Some((cause, since)) = broken {
+            let (resource, after) = (Resource::Link(name), now - since);
+            self.report(Event::Recovered { resource, cause, after });
+        }
+        self.seed_answered(address, node);
+        if self.seeds.values().any(|seed| seed.node == Some(node)) {
+            self.send(node, Control::AskPeers);
+        }
+    }
+
+    pub fn ask_peers(&mut self, asker: NodeId) {
+        if self.link_mut(asker).is_none_or(|link| std::mem::replace(&mut link.wants_peers, true)) {
+            return;
+        }
+        for node in self.linked() {
+            if let Some(address) = self.peers.get(&node).and_then(|peer| peer.address) {
+                self.send(asker, Control::Peer { node, address });
+            }
+        }
+    }
+
+    pub fn mark_synced(&mut self, node: NodeId) {
+        if let Some(link) = self.link_mut(node) {
+            link.synced = true;
+        }
+    }
+
+    /// Whether every node heard of has said what it wants, or has failed to answer.
+    pub fn is_settled(&self) -> bool {
+        let mut links = self.peers.values().filter_map(|peer| peer.link.as_ref());
+        links.all(|link| link.synced)
+            && self.diallers.values().all(|dialler| dialler.has_failed)
+            && self.attempts.values().all(|attempt| matches!(attempt.role, Role::Dialling(_)))
+    }
+
+    pub fn goodbye(&mut self, node: NodeId, now: Instant) {
+        self.report(Event::PeerLeft { node: self.name_of(node).clone() });
+        self.forget(node, now);
+    }
+
+    /// Says goodbye on each link. The peer closes it, which shows that all before has arrived.
+    pub fn leave(&mut self) {
+        self.leaving = true;
+        self.diallers.clear();
+        while let Some((link, _)) = self.attempts.pop_first() {
+            self.order(Order::Close { link });
+        }
+        self.linked().into_iter().for_each(|node| self.send(node, Control::Goodbye));
+    }
+
+    pub fn is_gone(&self) -> bool {
+        self.leaving && self.links.is_empty()
+    }
+
+    fn order(&mut self, order: Order) {
+        self.notices.push_back(Notice::Order(order));
+    }
+
+    fn report(&mut self, event: Event) {
+        self.notices.push_back(Notice::Event(event));
+    }
+}

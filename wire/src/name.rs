@@ -1,0 +1,147 @@
+//! Users' text. It is checked where it enters, from the network too, so it is safe to print.
+
+use std::fmt;
+use std::ops::Deref;
+use std::sync::Arc;
+
+use serde::{Deserialize, Deserializer, Serialize, Serializer};
+
+const MAX_LEN: usize = 255;
+
+/// Why some text cannot be a topic or a name.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[error("invalid {what} {text:?}: {reason}")]
+pub struct InvalidName {
+    what: &'static str,
+    text: String,
+    reason: &'static str,
+}
+
+/// Characters that would move a terminal's cursor, break a log's line, or reorder what follows.
+fn is_unprintable(character: char) -> bool {
+    character.is_control() || matches!(character, '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}')
+}
+
+fn name_fault(text: &str) -> Option<&'static str> {
+    if text.is_empty() {
+        Some("it is empty")
+    } else if text.len() > MAX_LEN {
+        Some("it is longer than 255 bytes")
+    } else {
+        text.contains(is_unprintable).then_some("it holds a control character")
+    }
+}
+
+fn topic_fault(text: &str) -> Option<&'static str> {
+    if text.contains(['*', '>']) {
+        Some("`*` and `>` are reserved for wildcards; name one topic, such as quotes.eurusd")
+    } else if text.contains(char::is_whitespace) {
+        Some("it holds white space; join words with dots, as in quotes.eurusd")
+    } else {
+        let empty_word = text.split('.').any(str::is_empty);
+        name_fault(text).or(empty_word.then_some("each dot needs a word on both sides"))
+    }
+}
+
+macro_rules! checked_text {
+    ($(#[$doc:meta])* $name:ident, $what:literal, $fault:ident) => {
+        $(#[$doc])*
+        #[derive(Clone, PartialEq, Eq, PartialOrd, Ord, Hash)]
+        pub struct $name(Arc<str>);
+
+        impl $name {
+            /// Checks `text`.
+            pub fn new(text: &str) -> Result<Self, InvalidName> {
+                match $fault(text) {
+                    None => Ok(Self(text.into())),
+                    Some(reason) => {
+                        Err(InvalidName { what: $what, text: text.chars().take(64).collect(), reason })
+                    }
+                }
+            }
+        }
+
+        impl Deref for $name {
+            type Target = str;
+
+            fn deref(&self) -> &str {
+                &self.0
+            }
+        }
+
+        impl PartialEq<&str> for $name {
+            fn eq(&self, other: &&str) -> bool {
+                *self.0 == **other
+            }
+        }
+
+        impl fmt::Display for $name {
+            fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+                f.pad(&self.0)
+            }
+        }
+
+        impl fmt::Debug for $name {
+            fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+                fmt::Debug::fmt(&self.0, f)
+            }
+        }
+
+        impl Serialize for $name {
+            fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+                serializer.serialize_str(&self.0)
+            }
+        }
+
+        impl<'de> Deserialize<'de> for $name {
+            fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+                Self::new(<&str>::deserialize(deserializer)?).map_err(serde::de::Error::custom)
+            }
+        }
+    };
+}
+
+checked_text! {
+    /// The name of a node, a cluster or a type: 1 to 255 bytes of printable text.
+    Name, "name", name_fault
+}
+checked_text! {
+    /// Words joined by dots, such as `quotes.eurusd`, in at most 255 bytes.
+    Topic, "topic", topic_fault
+}
+
+impl Name {
+    /// As much of `text` as can be a name.
+    pub fn lossy(text: &str) -> Self {
+        let text = text.replace(is_unprintable, "?");
+        Self(if text.is_empty() { "?" } else { &text[..text.floor_char_boundary(MAX_LEN)] }.into())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn topics_are_dotted_words() {
+        for good in ["a", "quotes.eur-usd_1", "kurse.zürich", &"x".repeat(255)] {
+            assert_eq!(Topic::new(good).unwrap(), good);
+        }
+        for bad in ["", ".a", "a.", "a..b", "a b", "a.*", "a.>", "a\u{1b}[2J", &"x".repeat(256)] {
+            assert!(Topic::new(bad).is_err(), "{bad:?}");
+        }
+    }
+
+    #[test]
+    fn a_refusal_prints_no_control_character() {
+        let error = Name::new("a\u{1b}[2J\u{202e}").unwrap_err().to_string();
+        assert_eq!(error, r#"invalid name "a\u{1b}[2J\u{202e}": it holds a control character"#);
+    }
+
+    #[test]
+    fn any_text_can_be_made_a_name() {
+        for text in ["", "a\nb", &"é".repeat(200)] {
+            assert!(Name::new(&Name::lossy(text)).is_ok());
+        }
+    }
+}

@@ -1,0 +1,267 @@
+//! One broker's whole protocol state.
+//!
+//! The caller sets the time, hands in what has happened, calls [`Node::transmit`], and carries out
+//! what [`Node::take_output`] gives. A node is a peer of itself, over a link that is a queue.
+
+mod publish;
+mod receive;
+mod schedule;
+mod subscribe;
+mod transmit;
+
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
+use std::net::{Ipv4Addr, SocketAddr};
+use std::time::{Duration, Instant};
+
+use publish::Stream;
+use schedule::Schedule;
+
+use crate::control::Control;
+use crate::directory::Directory;
+use crate::frame::{Data, DatagramHeader, cluster_hash};
+use crate::groups::{self, Groups};
+use crate::handshake::Greeting;
+use crate::incoming::{Budget, Incoming};
+use crate::mesh::{self, Mesh};
+use crate::{
+    Backoff, Counters, Event, Fault, LinkId, Membership, Memory, NodeId, Order, Output, Settings,
+    Source, StreamId, SubscriptionId,
+};
+
+/// Running nodes get this long to answer a new one's announcement, and longer if some are slow.
+const DISCOVERY_TIME: Duration = Duration::from_millis(250);
+const LONGEST_DISCOVERY: Duration = Duration::from_secs(3);
+const DISCOVERY_SILENCE: Duration = Duration::from_secs(8);
+
+enum ToSelf<B> {
+    Control(Control),
+    Data(Data, Option<B>),
+}
+
+/// A question on a link that may have overtaken datagrams, and is answered after them.
+enum Question {
+    Ping { node: NodeId, stamp: u64 },
+    Probe { source: Source, sent: u64 },
+}
+
+pub struct Node<M: Memory> {
+    settings: Settings,
+    memory: M,
+    now: Instant,
+    started: Instant,
+    random: fastrand::Rng,
+    header: DatagramHeader,
+    counters: Counters,
+    outputs: VecDeque<Output<M::Bytes>>,
+    scratch: Vec<u8>,
+
+    mesh: Mesh,
+    groups: Groups,
+    directory: Directory,
+    to_self: VecDeque<ToSelf<M::Bytes>>,
+    questions: Vec<Question>,
+    turns_questions_waited: u32,
+    announce_at: Option<Instant>,
+    announcements: Backoff,
+    /// When another node was last heard on the discovery group, or that was joined.
+    discovery_heard: Instant,
+    discovered_at: Option<Instant>,
+
+    outgoing: BTreeMap<StreamId, Stream<M::Bytes>>,
+    schedule: Schedule,
+
+    incoming: BTreeMap<Source, Incoming<M>>,
+    /// What each subscription reads.
+    readings: BTreeSet<(SubscriptionId, Source)>,
+    /// Incoming streams with a status or a hole to report.
+    news: Vec<Source>,
+    budget: Budget,
+}
+
+impl<M: Memory> Node<M> {
+    pub fn new(settings: Settings, memory: M, now: Instant) -> Self {
+        let discovery =
+            Order::Join { group: settings.discovery_group, membership: Some(Membership::Full) };
+        Self {
+            memory,
+            now,
+            started: now,
+            random: fastrand::Rng::with_seed(!settings.node.0),
+            header: DatagramHeader::new(cluster_hash(&settings.cluster), settings.node),
+            counters: Counters::default(),
+            outputs: [Output::Order(discovery)].into(),
+            scratch: Vec::new(),
+            mesh: Mesh::new(&settings, now),
+            groups: Groups::default(),
+            directory: Directory::default(),
+            to_self: VecDeque::new(),
+            questions: Vec::new(),
+            turns_questions_waited: 0,
+            announce_at: None,
+            announcements: Backoff::new(Duration::from_millis(10), Duration::from_secs(1)),
+            discovery_heard: now,
+            discovered_at: Some(now + DISCOVERY_TIME),
+            outgoing: BTreeMap::new(),
+            schedule: Schedule::default(),
+            incoming: BTreeMap::new(),
+            readings: BTreeSet::new(),
+            news: Vec::new(),
+            budget: Budget::new(settings.receive_budget, settings.receive_window),
+            settings,
+        }
+    }
+
+    #[inline]
+    pub fn set_time(&mut self, now: Instant) {
+        self.now = now;
+    }
+
+    #[inline]
+    pub fn take_output(&mut self) -> Option<Output<M::Bytes>> {
+        self.outputs.pop_front()
+    }
+
+    pub fn counters(&self) -> Counters {
+        self.counters
+    }
+
+    pub fn memory(&mut self) -> &mut M {
+        &mut self.memory
+    }
+
+    /// What each datagram starts with.
+    pub fn datagram_header(&self) -> &[u8] {
+        zerocopy::IntoBytes::as_bytes(&self.header)
+    }
+
+    /// `None` while the node has no listener.
+    pub fn set_address(&mut self, address: Option<SocketAddr>) {
+        self.mesh.set_address(address, self.now);
+        self.announcements.reset();
+        self.announce_at = self.announce_at.and(Some(self.now));
+        self.act_on_notices();
+    }
+
+    /// With the bytes that can wait to be received; or `None`, when the group is no longer joined.
+    pub fn set_joined(&mut self, group: Ipv4Addr, capacity: Option<usize>) {
+        if group == self.settings.discovery_group {
+            self.announcements.reset();
+            (self.announce_at, self.discovery_heard) = (capacity.and(Some(self.now)), self.now);
+        }
+        self.groups.set_capacity(group, capacity.map(|bytes| bytes as u64), self.now);
+        self.act_on_notices();
+    }
+
+    /// Answers a connection request. Either way, the bytes are the answer's private data.
+    pub fn admit(&mut self, private_data: &[u8]) -> Result<(LinkId, Vec<u8>), Vec<u8>> {
+        self.mesh.admit(private_data, self.now)
+    }
+
+    pub fn link_established(&mut self, link: LinkId, private_data: &[u8]) {
+        self.mesh.established(link, private_data, self.now);
+        self.act_on_notices();
+    }
+
+    pub fn link_rejected(&mut self, link: LinkId, private_data: &[u8]) {
+        self.mesh.refused(link, Greeting::refusal_in(private_data), self.now);
+        self.act_on_notices();
+    }
+
+    pub fn link_failed(&mut self, link: LinkId, cause: Fault) {
+        self.mesh.fail(link, cause, self.now);
+        self.act_on_notices();
+    }
+
+    /// Says goodbye. Publishers that have not finished are lost to their subscribers.
+    pub fn leave(&mut self) {
+        self.mesh.leave();
+        self.act_on_notices();
+    }
+
+    /// Whether every peer has taken the goodbye.
+    pub fn is_gone(&self) -> bool {
+        self.mesh.is_gone()
+    }
+
+    fn send(&mut self, node: NodeId, control: Control) {
+        if node == self.settings.node {
+            self.to_self.push_back(ToSelf::Control(control));
+        } else {
+            self.mesh.send(node, control);
+        }
+    }
+
+    #[inline]
+    fn act_on_notices(&mut self) {
+        loop {
+            // Groups first, so that a new link says which are wanted before all else.
+            if let Some(notice) = self.groups.notices.pop_front() {
+                self.act_on_groups(notice);
+            } else if let Some(notice) = self.mesh.notices.pop_front() {
+                self.act_on_mesh(notice);
+            } else {
+                return;
+            }
+        }
+    }
+
+    fn act_on_mesh(&mut self, notice: mesh::Notice) {
+        match notice {
+            mesh::Notice::Order(order) => self.outputs.push_back(Output::Order(order)),
+            mesh::Notice::Event(event) => self.outputs.push_back(event.into()),
+            mesh::Notice::LinkUp(node) => {
+                self.groups.link_up(node, self.now);
+                self.name_subscriptions(node);
+            }
+            mesh::Notice::LinkDown(node) => {
+                self.groups.link_down(node);
+                self.suspend_subscribers(node);
+                self.suspend_publishers(node);
+            }
+            mesh::Notice::Evicted(node, name) => {
+                self.abandon_subscribers(node, &name);
+                self.lose_publishers(node);
+                self.groups.sweep(node, self.now);
+            }
+            mesh::Notice::Forgotten(node) => {
+                self.sweep_subscribers(node);
+                self.sweep_publishers(node);
+            }
+            mesh::Notice::Heartbeat => {
+                self.reclaim_credit();
+                self.rejoin_discovery_if_silent();
+                self.outputs.push_back(Output::Tick);
+            }
+        }
+    }
+
+    fn act_on_groups(&mut self, notice: groups::Notice) {
+        match notice {
+            groups::Notice::Order(order) => self.outputs.push_back(Output::Order(order)),
+            groups::Notice::Send(node, control) => self.mesh.send(node, control),
+            groups::Notice::Ping(node) => self.mesh.ping(node, self.now),
+            groups::Notice::Reroute(stream) => self.reroute(stream),
+            groups::Notice::RouteChanged(node, group, route) => {
+                let node = self.mesh.name_of(node).clone();
+                self.outputs.push_back(Event::RouteChanged { node, group, route }.into());
+            }
+        }
+    }
+
+    /// A switch may forget a membership, and two nodes that it has forgotten would never meet.
+    fn rejoin_discovery_if_silent(&mut self) {
+        if self.announce_at.is_some() && self.now - self.discovery_heard > DISCOVERY_SILENCE {
+            let group = self.settings.discovery_group;
+            self.outputs.push_back(Output::Order(Order::Rejoin { group }));
+        }
+    }
+
+    fn check_discovery(&mut self) {
+        if self.mesh.is_settled() || self.now - self.started >= LONGEST_DISCOVERY {
+            self.discovered_at = None;
+            self.outputs.push_back(Output::Discovered);
+        } else {
+            self.discovered_at = Some(self.now + DISCOVERY_TIME / 10);
+        }
+    }
+}

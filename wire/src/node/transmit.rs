@@ -1,0 +1,209 @@
+//! The way down: timers, then control, then each stream in turn.
+
+use std::collections::VecDeque;
+use std::time::Instant;
+
+use zerocopy::IntoBytes;
+
+use super::{Node, ToSelf};
+use crate::control::Control;
+use crate::frame::Data;
+use crate::mesh::Mesh;
+use crate::outgoing::{Progress, Sink, Target};
+use crate::{Counters, Destination, Memory, NodeId, Outlets, Output, Payload};
+
+/// So that thousands of busy streams do not keep the node from receiving.
+const STREAMS_PER_TURN: usize = 256;
+
+/// Takes one stream's frames to links, groups, or this node's own subscribers.
+struct Router<'a, B, O> {
+    node: NodeId,
+    mesh: &'a Mesh,
+    outlets: &'a mut O,
+    to_self: &'a mut VecDeque<ToSelf<B>>,
+    counters: &'a mut Counters,
+    sent: bool,
+}
+
+impl<B, O> Router<'_, B, O> {
+    #[inline]
+    fn is_local(&self, to: Target) -> bool {
+        matches!(to, Target::Node(node) | Target::Repair(node) if node == self.node)
+    }
+
+    #[inline]
+    fn destination(&self, to: Target) -> Option<Destination> {
+        match to {
+            Target::Group(group) => Some(Destination::Group(group)),
+            Target::Node(node) | Target::Repair(node) => {
+                self.mesh.link_to(node).map(Destination::Link)
+            }
+        }
+    }
+}
+
+impl<B: Payload, O: Outlets<B>> Sink<B> for Router<'_, B, O> {
+    #[inline]
+    fn room(&mut self, to: Target) -> Option<usize> {
+        if self.is_local(to) {
+            return Some(usize::MAX / 2);
+        }
+        self.outlets.room(self.destination(to)?)
+    }
+
+    #[inline]
+    fn send(&mut self, to: Target, data: Data, bytes: Option<&B>) {
+        if self.is_local(to) {
+            return self.to_self.push_back(ToSelf::Data(data, bytes.cloned()));
+        }
+        let Some(destination) = self.destination(to) else { return };
+        *match to {
+            Target::Group(_) => &mut self.counters.bytes_sent_by_multicast,
+            Target::Node(_) => &mut self.counters.bytes_sent_by_link,
+            Target::Repair(_) => &mut self.counters.bytes_sent_as_repair,
+        } += data.place.len() as u64;
+        self.sent = true;
+        let header = data.header();
+        self.outlets.send(destination, header.as_bytes(), bytes.map(|bytes| (bytes, data.place)));
+    }
+}
+
+/// False if there is no room. A beacon is padded to the full size of a datagram.
+fn send_control<B>(
+    outlets: &mut impl Outlets<B>,
+    to: Destination,
+    control: &Control,
+    frame: &mut Vec<u8>,
+) -> bool {
+    let Some(room) = outlets.room(to) else { return false };
+    frame.clear();
+    control.write(frame);
+    if matches!(control, Control::Beacon { .. }) {
+        frame.resize(room, 0);
+    }
+    outlets.send(to, frame, None);
+    true
+}
+
+impl<M: Memory> Node<M> {
+    /// When [`transmit`](Self::transmit) must be called even if nothing happens.
+    pub fn deadline(&self) -> Instant {
+        let timers = [
+            self.schedule.deadline(),
+            self.groups.deadline(),
+            self.announce_at,
+            self.discovered_at,
+        ];
+        timers.into_iter().flatten().fold(self.mesh.deadline(), Ord::min)
+    }
+
+    /// A send queue has room again.
+    #[inline]
+    pub fn unblock(&mut self) {
+        self.schedule
+            .retry_blocked(|id| self.outgoing.get_mut(&id).is_some_and(|it| it.standing.unblock()));
+    }
+
+    /// Does one bounded turn of sending. True if it should be called again at once.
+    #[inline]
+    pub fn transmit(
+        &mut self,
+        outlets: &mut impl Outlets<M::Bytes>,
+        datagrams_waiting: bool,
+    ) -> bool {
+        self.handle_timeouts(outlets);
+        self.answer_if_caught_up(datagrams_waiting);
+        self.report_news();
+        self.receive_from_self();
+        self.act_on_notices();
+        let (scratch, now) = (&mut self.scratch, self.now);
+        self.mesh
+            .transmit(|link, it| send_control(outlets, Destination::Link(link), it, scratch), now);
+        for _ in 0..self.schedule.ready().min(STREAMS_PER_TURN) {
+            self.send_next_stream(outlets);
+        }
+        self.receive_from_self();
+        self.schedule.ready() > 0
+            || !self.news.is_empty()
+            || !self.questions.is_empty()
+            || !self.mesh.notices.is_empty()
+            || !self.groups.notices.is_empty()
+            || self.mesh.has_new_backlog()
+    }
+
+    #[inline]
+    fn handle_timeouts(&mut self, outlets: &mut impl Outlets<M::Bytes>) {
+        let (now, scratch) = (self.now, &mut self.scratch);
+        let mut to_group =
+            |group, control| send_control(outlets, Destination::Group(group), &control, scratch);
+        if self.announce_at.is_some_and(|at| at <= now) {
+            self.announce_at = Some(now + self.announcements.wait(&mut self.random));
+            if let Some(address) = self.mesh.address() {
+                to_group(self.settings.discovery_group, Control::Announce { address });
+            }
+        }
+        self.groups
+            .transmit(now, &mut self.random, |group| to_group(group, Control::Beacon { group }));
+        if self.mesh.deadline() <= now {
+            self.mesh.handle_timeout(now);
+        }
+        if self.discovered_at.is_some_and(|at| at <= now) {
+            self.check_discovery();
+        }
+        while let Some(id) = self.schedule.take_due(now) {
+            if let Some(stream) = self.outgoing.get_mut(&id)
+                && stream.standing.fire(now)
+            {
+                stream.outgoing.handle_timeout(now);
+                self.schedule.wake(id, &mut stream.standing);
+            }
+        }
+    }
+
+    #[inline]
+    fn report_news(&mut self) {
+        while let Some(source) = self.news.pop() {
+            let Some(incoming) = self.incoming.get_mut(&source) else { continue };
+            incoming.listed = false;
+            if !incoming.offered {
+                continue;
+            }
+            while let Some(hole) = incoming.take_hole() {
+                self.counters.repairs_asked += 1;
+                let (stream, start, end) = (source.stream, hole.start, hole.end);
+                self.mesh.send(source.node, Control::Repair { stream, start, end });
+            }
+            if let Some(status) = incoming.take_owed_status() {
+                self.send(source.node, Control::Status(status));
+            }
+        }
+    }
+
+    #[inline]
+    fn send_next_stream(&mut self, outlets: &mut impl Outlets<M::Bytes>) {
+        let Some(id) = self.schedule.next() else { return };
+        let Some(stream) = self.outgoing.get_mut(&id) else { return };
+        let (outgoing, standing) = (&mut stream.outgoing, &mut stream.standing);
+        standing.start_turn();
+        let mut router = Router {
+            node: self.settings.node,
+            mesh: &self.mesh,
+            outlets,
+            to_self: &mut self.to_self,
+            counters: &mut self.counters,
+            sent: false,
+        };
+        match outgoing.send(id, self.now, &mut router) {
+            Progress::Done => {}
+            Progress::Blocked => self.schedule.block(id, standing, router.sent),
+            Progress::More => self.schedule.wake(id, standing),
+        }
+        self.schedule.arm(id, standing, outgoing.deadline());
+        if let Some(offset) = outgoing.release() {
+            self.outputs.push_back(Output::Released { stream: id, offset });
+        }
+        if outgoing.is_finished() {
+            self.finish(id);
+        }
+    }
+}

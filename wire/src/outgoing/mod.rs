@@ -1,0 +1,261 @@
+//! The publisher's end of a stream.
+
+mod lane;
+mod log;
+mod member;
+mod tail;
+mod window;
+
+use std::net::Ipv4Addr;
+use std::ops::Range;
+use std::time::{Duration, Instant};
+
+use lane::{Bounds, Lane, Sender};
+pub use lane::{Progress, Sink, Target};
+use log::Log;
+pub use member::Member;
+use member::{Match, Service};
+use tail::{Due, Tail};
+use window::Window;
+
+use crate::control::Status;
+use crate::id::Position;
+use crate::{NodeId, Payload, StreamId, SubscriptionId, Topic, TypeTag};
+
+pub struct Outgoing<B> {
+    pub topic: Topic,
+    pub tag: TypeTag,
+    pub group: Ipv4Addr,
+    pub log: Log<B>,
+    pub members: Vec<Member>,
+    pub closing: bool,
+    send_buffer: u64,
+    released: u64,
+    flush_to: u64,
+    multicast: Lane,
+    /// The least that a node on multicast had when last looked at.
+    multicast_floor: u64,
+    window: Window,
+    tail: Tail,
+}
+
+/// How a node took a stream up on a new link.
+#[derive(Debug, PartialEq)]
+pub enum Resumption {
+    Whole,
+    /// What it needs before this is no longer held.
+    From(Position),
+}
+
+impl<B: Payload> Outgoing<B> {
+    pub fn new(topic: Topic, tag: TypeTag, group: Ipv4Addr, send_buffer: usize) -> Self {
+        Self {
+            topic,
+            tag,
+            group,
+            log: Log::new(),
+            members: Vec::new(),
+            closing: false,
+            send_buffer: send_buffer as u64,
+            released: 0,
+            flush_to: 0,
+            multicast: Lane::default(),
+            multicast_floor: 0,
+            window: Window::new(),
+            tail: Tail::default(),
+        }
+    }
+
+    fn index_of(&self, node: NodeId) -> Option<usize> {
+        self.members.iter().position(|member| member.node == node)
+    }
+
+    /// Matches a subscription from the next record on, and gives its start. Asking again changes
+    /// nothing. A closing stream takes nobody new.
+    pub fn add(&mut self, node: NodeId, subscription: SubscriptionId) -> Option<Position> {
+        let index = self.index_of(node);
+        let matches = index.map_or(&[][..], |index| &self.members[index].matches);
+        if let Some(known) = matches.iter().find(|each| each.subscription == subscription) {
+            return Some(known.start);
+        } else if self.closing {
+            return None;
+        }
+        let start = self.log.end();
+        let added = Match { subscription, start, confirmed: false };
+        match index {
+            Some(index) => self.members[index].matches.push(added),
+            None => {
+                let (matches, received) = (vec![added], start.offset);
+                self.members.reserve_exact(1);
+                self.members.push(Member { node, matches, received, service: None });
+            }
+        }
+        Some(start)
+    }
+
+    pub fn remove(&mut self, node: NodeId, subscription: SubscriptionId) {
+        let Some(index) = self.index_of(node) else { return };
+        self.members[index].matches.retain(|each| each.subscription != subscription);
+        if self.members[index].matches.is_empty() {
+            self.members.remove(index);
+        }
+    }
+
+    /// Counts the subscription. On a new link, also serves the node from what it says it has.
+    pub fn accept(
+        &mut self,
+        node: NodeId,
+        id: SubscriptionId,
+        status: &Status,
+    ) -> Option<Resumption> {
+        let index = self.index_of(node).filter(|_| status.received <= self.log.end().offset)?;
+        let member = &mut self.members[index];
+        member.matches.iter_mut().find(|each| each.subscription == id)?.confirmed = true;
+        if member.service.is_some() {
+            return None;
+        }
+        let held = self.log.start();
+        member.received = status.received.max(held.offset);
+        member.service = Some(Service::by_link(&self.log, member.received, status.limit));
+        Some(if status.received < held.offset { Resumption::From(held) } else { Resumption::Whole })
+    }
+
+    /// Sends the node nothing until it accepts the stream again.
+    pub fn suspend(&mut self, node: NodeId) {
+        if let Some(index) = self.index_of(node) {
+            self.members[index].service = None;
+        }
+    }
+
+    pub fn status(&mut self, node: NodeId, status: &Status, round_trip: Duration) {
+        let Some(index) = self.index_of(node) else { return };
+        let member = &mut self.members[index];
+        let Some(service) = &mut member.service else { return };
+        member.received = member.received.max(status.received.min(self.log.end().offset));
+        (service.limit, service.answered) = (status.limit, true);
+        if status.answers_probe {
+            service.probe_answered();
+        }
+        if service.link_is_needed_from(service.lane.cursor.offset) {
+            service.lane.skip_to(&self.log, member.received);
+        }
+        if service.is_on_multicast() {
+            self.tail.observe(round_trip);
+        }
+    }
+
+    /// True if multicast lost some of the hole.
+    pub fn repair(&mut self, node: NodeId, hole: Range<u64>) -> bool {
+        let Some(index) = self.index_of(node) else { return false };
+        let sharers = self.members.iter().filter_map(Member::on_multicast).count().max(1) as u64;
+        let Member { service: Some(service), received, .. } = &mut self.members[index] else {
+            return false;
+        };
+        let lost =
+            service.repair(hole.start.max(*received)..hole.end.min(self.multicast.cursor.offset));
+        if lost > 0 {
+            // Averaged, or a large audience would close the window with loss that each can bear.
+            self.window.lost(lost / sharers);
+        }
+        lost > 0
+    }
+
+    /// Chooses each node's route. `hears` gives the capacity of one that multicast may serve.
+    pub fn route(&mut self, hears: impl Fn(NodeId) -> Option<(u64, Duration)>) {
+        let mut in_use = self.members.iter().any(|member| member.on_multicast().is_some());
+        let mut ceiling = self.send_buffer;
+        for member in &mut self.members {
+            let Some(service) = &mut member.service else { continue };
+            let Some((capacity, round_trip)) = hears(member.node) else {
+                if service.is_on_multicast() {
+                    *service = Service::by_link(&self.log, member.received, service.limit);
+                }
+                continue;
+            };
+            ceiling = ceiling.min(capacity);
+            if !std::mem::replace(&mut in_use, true) {
+                self.multicast = Lane::starting_at(service.lane.cursor);
+            }
+            if !service.is_on_multicast() {
+                service.move_to_multicast(&self.multicast);
+                self.tail.observe(round_trip);
+            }
+        }
+        self.window.set_ceiling(ceiling);
+    }
+
+    /// Has each node acknowledge the end of the stream as soon as it gets there.
+    pub fn flush(&mut self) {
+        self.flush_to = self.log.end().offset;
+    }
+
+    /// Frees what every node has, and gives the new offset if it moved.
+    pub fn release(&mut self) -> Option<u64> {
+        let received = self.members.iter().map(|member| member.received);
+        let offset = received.min().unwrap_or(self.log.end().offset);
+        self.log.release(offset);
+        (std::mem::replace(&mut self.released, offset) != offset).then_some(offset)
+    }
+
+    pub fn is_finished(&self) -> bool {
+        self.closing && self.released == self.log.end().offset
+    }
+
+    pub fn send(&mut self, stream: StreamId, now: Instant, sink: &mut impl Sink<B>) -> Progress {
+        let mut sender = Sender { sink, stream, flush_to: self.flush_to, sent_data: false };
+        let mut progress = Progress::Done;
+        let (mut floor, mut credit) = (u64::MAX, u64::MAX);
+        for Member { node, received, service, .. } in &mut self.members {
+            let Some(service) = service else { continue };
+            let (who, every) = ((*node, *received), self.send_buffer / 4);
+            progress =
+                progress.max(service.send(who, &self.log, &self.multicast, every, &mut sender));
+            if service.is_on_multicast() {
+                (floor, credit) = (floor.min(*received), credit.min(service.limit));
+            }
+        }
+        let by_link = std::mem::take(&mut sender.sent_data);
+        if floor != u64::MAX {
+            progress = progress.max(self.send_to_group(floor, credit, &mut sender));
+        }
+        if by_link || sender.sent_data {
+            self.tail.sent(now, sender.sent_data);
+        }
+        progress
+    }
+
+    fn send_to_group(
+        &mut self,
+        floor: u64,
+        credit: u64,
+        sender: &mut Sender<'_, impl Sink<B>>,
+    ) -> Progress {
+        self.window.acknowledged(floor.saturating_sub(self.multicast_floor));
+        self.multicast_floor = floor;
+        self.multicast.skip_to(&self.log, floor);
+        let size = self.window.size();
+        let bounds = Bounds { credit, window: floor + size, acknowledge_every: size / 4 };
+        self.multicast.send(&self.log, &bounds, Target::Group(self.group), sender)
+    }
+
+    pub fn deadline(&self) -> Option<Instant> {
+        self.tail.deadline()
+    }
+
+    pub fn handle_timeout(&mut self, now: Instant) {
+        let Some(due) = self.tail.take_due(now) else { return };
+        for member in &mut self.members {
+            let Some(service) = &mut member.service else { continue };
+            if member.received >= service.sent(&self.multicast) {
+                continue;
+            }
+            let answered = std::mem::take(&mut service.answered);
+            match due {
+                Due::Nudge => self.multicast.nudge |= service.is_on_multicast(),
+                Due::Probe if !answered => service.probe(),
+                Due::Probe => {}
+            }
+            self.tail.keep_watching(now);
+        }
+    }
+}

@@ -1,0 +1,72 @@
+//! A stream is a run of records: an 8-byte header, the message, and zeros up to a multiple of 16.
+//!
+//! Records lie 8 bytes past a 16-byte boundary, in memory and in frames, so messages lie on one.
+
+pub const HEADER: usize = 8;
+pub const ALIGN: usize = 16;
+/// Where the first record lies in an aligned buffer.
+pub const START: usize = ALIGN - HEADER;
+/// The largest message that any node may be set to allow.
+pub const MAX_MESSAGE: usize = 1 << 30;
+
+pub const MESSAGE: u32 = 0;
+/// The last record of a stream whose publisher closed.
+pub const END: u32 = 1;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Header {
+    pub len: usize,
+    pub kind: u32,
+}
+
+impl Header {
+    #[inline]
+    pub fn read(records: &[u8]) -> Option<Self> {
+        let word = u64::from_le_bytes(*records.first_chunk()?);
+        Some(Self { len: word as u32 as usize, kind: (word >> 32) as u32 })
+    }
+
+    /// The size of the whole record.
+    #[inline]
+    pub fn size(self) -> usize {
+        size(self.len)
+    }
+
+    /// Writes the header and the padding around a message that is already in `record`.
+    #[inline]
+    pub fn enclose(self, record: &mut [u8]) {
+        let record = &mut record[..self.size()];
+        let word = self.len as u64 | (u64::from(self.kind) << 32);
+        // Clears the padding with two fixed-size moves, which beats a call to memset.
+        let padding = record.len() - HEADER - self.len;
+        if let Some(last) = record.last_chunk_mut() {
+            *last = (u128::from_le_bytes(*last) & (u128::MAX >> (padding * 8))).to_le_bytes();
+        }
+        record[..HEADER].copy_from_slice(&word.to_le_bytes());
+    }
+}
+
+/// The size of the record for a message of `len` bytes.
+#[inline]
+pub fn size(len: usize) -> usize {
+    (HEADER + len + ALIGN - 1) & !(ALIGN - 1)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn enclosing_keeps_the_message_and_leaks_nothing_through_the_padding() {
+        for len in 0..50 {
+            let mut record = vec![0xff; size(len)];
+            let header = Header { len, kind: MESSAGE };
+            header.enclose(&mut record);
+            assert_eq!(Header::read(&record), Some(header));
+            let (message, padding) = record[HEADER..].split_at(len);
+            assert!(
+                message.iter().all(|&byte| byte == 0xff) && padding.iter().all(|&byte| byte == 0)
+            );
+        }
+    }
+}

@@ -1,0 +1,55 @@
+use std::net::{Ipv4Addr, SocketAddr};
+use std::time::Duration;
+
+use crate::{Name, NodeId, Topic};
+
+/// Publishers on one node, and likewise subscribers.
+pub const MAX_HANDLES: usize = 1 << 18;
+/// Nodes that one node knows of.
+pub const MAX_PEERS: usize = 1024;
+/// Groups for topics. With discovery that is within the 20 that Linux allows a socket.
+pub const MAX_GROUPS: u8 = 19;
+
+/// When a stream uses multicast. A subscriber that cannot hear the group is always served by link.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Routing {
+    /// Once two other nodes subscribe.
+    #[default]
+    Auto,
+    /// As soon as one does.
+    Multicast,
+    /// Never.
+    Link,
+}
+
+#[derive(Clone, Debug)]
+pub struct Settings {
+    /// Not zero.
+    pub node: NodeId,
+    pub name: Name,
+    pub cluster: Name,
+    pub seeds: Vec<SocketAddr>,
+    /// Topics use the `groups` addresses that follow it.
+    pub discovery_group: Ipv4Addr,
+    pub groups: u8,
+    pub routing: Routing,
+    pub peer_timeout: Duration,
+    pub max_message: usize,
+    /// The unacknowledged bytes at which a publisher waits.
+    pub send_buffer: usize,
+    /// The most credit that one stream gets.
+    pub receive_window: usize,
+    /// The credit that all streams share, beyond the minimum that each has.
+    pub receive_budget: usize,
+}
+
+impl Settings {
+    pub(crate) fn heartbeat(&self) -> Duration {
+        (self.peer_timeout / 20).min(Duration::from_millis(500))
+    }
+
+    pub(crate) fn group_of(&self, topic: &Topic) -> Ipv4Addr {
+        let index = xxhash_rust::xxh3::xxh3_64(topic.as_bytes()) % u64::from(self.groups.max(1));
+        Ipv4Addr::from_bits(self.discovery_group.to_bits().wrapping_add(1 + index as u32))
+    }
+}

@@ -1,0 +1,139 @@
+#!/bin/bash
+# Installs what is needed on Debian or Ubuntu, and runs the demo or the tests.
+set -euo pipefail
+cd "$(dirname "$0")"
+
+usage() {
+  cat >&2 <<'TEXT'
+./x demo          a publisher and three subscribers, on sockets
+./x demo --rdma   the same on Soft-RoCE, in four virtual machines
+./x test          lints, each feature set, and every test
+./x test ARGS     only `cargo test ARGS`, with the lab: ./x test --test delivery
+./x sim SEED      replay one run of the simulator, with all that happens
+./x sim FIRST N   run N seeds
+
+LAB_KERNEL=6.1 boots the lab's hosts on that series.
+TEXT
+  exit 2
+}
+
+target=$(realpath -m "${CARGO_TARGET_DIR:-target}")
+
+step() { printf '\n== %s\n' "$*" >&2; }
+
+as_root() {
+  if [ "$(id -u)" = 0 ]; then "$@"; else sudo "$@"; fi
+}
+
+update_lists() {
+  [ -n "${lists_are_fresh:-}" ] || as_root apt-get update -qq || return
+  lists_are_fresh=1
+}
+
+install() {
+  local package missing=()
+  for package; do
+    dpkg-query -Wf '${Status}' "$package" 2>/dev/null | grep -q 'ok installed' || missing+=("$package")
+  done
+  [ ${#missing[@]} = 0 ] && return
+  step "installing ${missing[*]}"
+  update_lists &&
+    as_root env DEBIAN_FRONTEND=noninteractive apt-get install -qqy --no-install-recommends "${missing[@]}" >/dev/null
+}
+
+# rdma-sys needs libclang 15 or older. With a newer one, its fork serves.
+choose_binding() {
+  install build-essential pkg-config libclang-dev libibverbs-dev librdmacm-dev cmake
+  local version
+  version=$(dpkg-query -Wf '${Version}' libclang-dev | sed -E 's/^[0-9]+://; s/[^0-9].*//')
+  export LIBCLANG_PATH=/usr/lib/llvm-$version/lib
+  if [ "$version" -le 15 ]; then binding=rdma; else binding=rdma-dlopen; fi
+  features=(--no-default-features --features "$binding")
+}
+
+can_isolate() { install iproute2 && integration/isolate true; }
+
+prepare_lab() {
+  local series=${LAB_KERNEL:-6.12}
+  [ "$(uname -m)" = x86_64 ] && [ -c /dev/net/tun ] && can_isolate &&
+    install qemu-system-x86 busybox-static cpio kmod xz-utils zstd nftables ibverbs-providers \
+      ibverbs-utils rdmacm-utils perftest &&
+    { [ -d "$target/lab/$series" ] || update_lists; } &&
+    integration/lab/prepare "$target/lab/$series" "$series"
+}
+
+no_lab() {
+  printf '\n%s\n' '!!! THE LAB CANNOT RUN HERE, SO NOTHING RUNS ON RDMA. !!!' \
+    'It needs x86-64, /dev/net/tun, network namespaces, QEMU and a kernel package.' >&2
+}
+
+# The fork is for newer toolchains, so it is checked under one. That libclang is unpacked, not
+# installed, because builds outside this script would pick it up and then fail on rdma-sys.
+check_under_libclang_19() {
+  local folder=$target/libclang-19
+  if [ ! -d "$folder/usr" ]; then
+    update_lists
+    apt-cache show libclang1-19 >/dev/null 2>&1 || { echo "libclang 19 is not packaged here" >&2; return; }
+    mkdir -p "$folder"
+    (cd "$folder" && apt-get download -qq -o APT::Sandbox::User=root libclang1-19 && dpkg-deb -x ./*.deb .)
+  fi
+  install libllvm19 libclang-common-19-dev
+  LIBCLANG_PATH=$(dirname "$(find "$folder" -type f -name 'libclang-19.so*')") \
+    BINDGEN_EXTRA_CLANG_ARGS="-isystem /usr/lib/llvm-19/lib/clang/19/include" \
+    cargo clippy --workspace --no-default-features --features rdma-dlopen -- -D warnings
+}
+
+lint() {
+  step "rustfmt and clippy, with $binding"
+  cargo fmt --all --check
+  cargo clippy --locked --workspace --all-targets "${features[@]}" -- -D warnings
+  step "sockets alone"
+  cargo clippy --workspace --no-default-features -- -D warnings
+  cargo check -p fabricast --no-default-features
+  if [ "$binding" = rdma ]; then
+    step "rdma-dlopen under libclang 19"
+    check_under_libclang_19
+  fi
+}
+
+run_tests() {
+  local selection=("$@") harness=() has_lab=
+  choose_binding
+  [ $# -gt 0 ] || lint
+  step "the lab"
+  if prepare_lab; then
+    has_lab=1 harness=(--include-ignored)
+    export CARGO_TARGET_X86_64_UNKNOWN_LINUX_GNU_RUNNER=$PWD/integration/isolate
+  else
+    no_lab
+    [ -z "${CI:-}" ] || exit 1
+  fi
+  step "tests"
+  cargo build --workspace "${features[@]}"
+  [[ " $* " == *" -- "* ]] || selection+=(--)
+  cargo test --workspace --no-fail-fast "${features[@]}" "${selection[@]}" "${harness[@]}"
+  [ -n "$has_lab" ] || no_lab
+}
+
+demo() {
+  local isolate=()
+  case "$*" in
+    '') install build-essential; features=(--no-default-features) ;;
+    --rdma) choose_binding; prepare_lab || { no_lab; exit 1; }; isolate=(integration/isolate) ;;
+    *) usage ;;
+  esac
+  cargo build --release -p fabricast-integration "${features[@]}"
+  "${isolate[@]}" "$target/release/demo" "$@"
+}
+
+simulate() {
+  install build-essential
+  cargo run -q -p fabricast-integration --no-default-features --bin sim -- "$@"
+}
+
+case ${1:-} in
+  demo) shift; demo "$@" ;;
+  sim) shift; simulate "$@" ;;
+  test) shift; run_tests "$@" ;;
+  *) usage ;;
+esac
