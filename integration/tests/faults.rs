@@ -136,8 +136,7 @@ on_both_back_ends! {
             let publisher = Since::now(&flow.programs[0]);
             lab.hosts[side].lower_mtu();
             // A subscriber no longer hears full datagrams. A publisher's must get smaller.
-            let is_refused = side == 0 && !lab.is_rdma();
-            publisher.shows(&[if is_refused { "multicast recovered" } else { "served by link" }]);
+            publisher.shows(&[if side == 0 { "multicast recovered" } else { "served by link" }]);
             flow.wait_for_progress();
             if side == 1 {
                 lab.hosts[side].mend();

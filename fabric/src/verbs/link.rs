@@ -54,6 +54,10 @@ impl VerbsLink {
         asked: ReadDepth,
         private_data: &[u8],
     ) -> Result<Rc<Self>> {
+        // The kernel would accept, and each large packet would then fail. Our own dial will work.
+        if id.path_mtu().is_some_and(|mtu| mtu > resources.domain.mtu()) {
+            return Err(Error::Unsupported("a connection with a larger MTU than this port's"));
+        }
         id.set_token(token);
         let link = Self::new(resources, token, id, None);
         let ours = resources.domain.read_depth;

@@ -222,6 +222,12 @@ impl CmId {
         unsafe { &*self.get() }
     }
 
+    /// The size of the packets that the dialler chose, on the id of a request.
+    pub fn path_mtu(&self) -> Option<usize> {
+        // SAFETY: the record is null, or lives as long as the id.
+        unsafe { self.fields().route.path_rec.as_ref() }.map(|path| 128 << path.mtu.clamp(1, 5))
+    }
+
     pub fn has_device(&self) -> bool {
         !self.fields().verbs.is_null()
     }
