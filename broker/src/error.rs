@@ -45,8 +45,11 @@ pub enum PublishError {
     OutOfMemory,
     #[error(transparent)]
     Mismatch(Box<Mismatch>),
-    /// These nodes subscribed, were evicted, and lack some of what was published.
-    #[error("topic {topic}: not everything reached {}, which stopped answering", list(nodes))]
+    /// These nodes subscribed, and lack some of what was published.
+    #[error(
+        "topic {topic}: not everything reached {}, which stopped answering or found a message too large",
+        list(nodes)
+    )]
     Undelivered { topic: Topic, nodes: Vec<Name> },
     #[error("{WOULD_DEADLOCK}")]
     WouldDeadlock,

@@ -160,8 +160,8 @@ impl<T: ?Sized> Publisher<T> {
 
     /// Waits until every matched subscriber's node has all that was published.
     ///
-    /// It fails, once for each, with the nodes that were evicted without it; and with a mismatch,
-    /// if the only subscribers have another type.
+    /// It fails, once for each, with the nodes that were evicted without it or could not take it;
+    /// and with a mismatch, if the only subscribers have another type.
     pub async fn flush(&mut self) -> Result<()> {
         poll_fn(|cx| self.poll_until(cx, Self::try_flush)).await
     }
@@ -208,6 +208,9 @@ impl<T: ?Sized> Publisher<T> {
     /// Nobody is waited for any longer. Is that because all have everything?
     fn verdict(&self) -> Result<()> {
         let (mut progress, published) = (self.outbox.progress(), self.outbox.published());
+        if progress.closed_at.is_some_and(|end| end < published) {
+            return Err(PublishError::Stopped);
+        }
         let behind = progress.abandoned.extract_if(.., |node| node.received < published);
         let nodes: Vec<_> = behind.map(|node| node.name).collect();
         if !nodes.is_empty() {

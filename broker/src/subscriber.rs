@@ -22,7 +22,6 @@ struct Run {
     records: Bytes,
     feed: Arc<Feed>,
     cursor: Cursor,
-    receipt: Option<u64>,
 }
 
 struct Cursor {
@@ -127,7 +126,7 @@ impl<T: Decode + ?Sized> Subscriber<T> {
 
     #[inline]
     fn next_sample(&mut self) -> Option<Result<Sample<T>, RecvError>> {
-        let Run { records, feed, cursor, .. } = self.run.as_mut()?;
+        let Run { records, feed, cursor } = self.run.as_mut()?;
         let (place, sequence) = cursor.advance(records)?;
         let sample = Sample::new(records.slice(place), feed, sequence);
         Some(sample.map_err(|error| invalid(feed, sequence, &error)))
@@ -135,18 +134,14 @@ impl<T: Decode + ?Sized> Subscriber<T> {
 
     #[inline]
     fn batch(&mut self) -> Option<Batch<'_, T>> {
-        let Run { records, feed, cursor, .. } = self.run.as_mut()?;
+        let Run { records, feed, cursor } = self.run.as_mut()?;
         Some(Batch { records, feed, cursor, message: PhantomData })
     }
 
     /// Lets go of a run that has been read. True if there is a message at hand.
     #[inline]
     fn has_message(&mut self) -> bool {
-        if let Some(run) = self.run.take_if(|run| run.cursor.offset >= run.records.len())
-            && let Some(receipt) = run.receipt
-        {
-            self.inbox.confirm(&run.feed, receipt);
-        }
+        self.run.take_if(|run| run.cursor.offset >= run.records.len());
         self.run.is_some()
     }
 
@@ -180,20 +175,18 @@ impl<T: Decode + ?Sized> Subscriber<T> {
             Post::Letter(letter) => letter,
             Post::Mismatch(mismatch) => return Err(RecvError::Mismatch(mismatch)),
         };
+        receipt.inspect(|&receipt| self.inbox.confirm(&feed, receipt));
         let origin = || feed.origin.clone();
-        let error = match item {
+        Err(match item {
             Item::Messages { records, first_sequence: sequence } => {
-                self.run =
-                    Some(Run { records, feed, cursor: Cursor { offset: 0, sequence }, receipt });
+                self.run = Some(Run { records, feed, cursor: Cursor { offset: 0, sequence } });
                 return Ok(());
             }
             Item::Gap(sequences) => RecvError::Gap(Gap { origin: origin(), sequences }.into()),
             Item::Lost { next_sequence } => {
                 RecvError::PublisherLost(PublisherLost { origin: origin(), next_sequence }.into())
             }
-        };
-        receipt.inspect(|&receipt| self.inbox.confirm(&feed, receipt));
-        Err(error)
+        })
     }
 }
 

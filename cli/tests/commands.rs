@@ -95,7 +95,8 @@ fn lines_are_bytes_and_the_last_needs_no_line_end() {
 fn a_gap_goes_to_standard_error_and_makes_the_status_3() {
     let subscriber =
         fabricast("gap", "sub t --count 3").env("FABRICAST_MAX_MESSAGE_SIZE", "4").spawn();
-    assert!(publish("gap", "pub t --wait-for 1", b"a\ntoo long\nb\n").status.success());
+    let publisher = publish("gap", "pub t --wait-for 1", b"a\ntoo long\nb\n");
+    assert!(!publisher.status.success() && errors(&publisher).contains("not everything reached"));
     let output = subscriber.unwrap().wait_with_output().unwrap();
     assert_eq!((output.status.code(), &output.stdout[..]), (Some(3), &b"a\nb\n"[..]));
     assert!(errors(&output).contains("gap in t: messages 1 to 1"));

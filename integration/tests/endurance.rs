@@ -23,6 +23,10 @@ fn entries(folder: &str) -> usize {
     std::fs::read_dir(folder).unwrap().count()
 }
 
+fn heap() -> usize {
+    ALLOCATOR.stats().bytes_allocated - ALLOCATOR.stats().bytes_deallocated
+}
+
 fn broker_threads() -> Vec<std::path::PathBuf> {
     let threads = std::fs::read_dir("/proc/self/task").unwrap().map(|it| it.unwrap().path());
     threads
@@ -56,10 +60,7 @@ fn a_thousand_recoveries_leave_descriptors_threads_and_memory_flat() {
             sequence += 1;
         }
     };
-    let held = || {
-        let heap = ALLOCATOR.stats().bytes_allocated - ALLOCATOR.stats().bytes_deallocated;
-        (entries("/proc/self/fd"), broker_threads().len(), heap)
-    };
+    let held = || (entries("/proc/self/fd"), broker_threads().len(), heap());
     // The first node's events, which nobody reads, take a while to fill their queue.
     drop(a.events());
     recover(100);
@@ -139,4 +140,28 @@ fn a_panic_in_a_users_handler_on_the_brokers_arbiter_ends_only_that_subscriber()
         }
         assert_eq!(publisher.subscribers(), 1);
     });
+}
+
+#[test]
+fn a_stalled_subscribers_few_bytes_do_not_hold_a_busy_topics_buffers() {
+    let _alone = ALONE.lock();
+    let simulation = testing::Simulation::new(1);
+    let hosts = [(); 2].map(|()| simulation.add_host(testing::Nic::default()));
+    let [a, b] = hosts.each_ref().map(|host| testing::simulate(host, &config()).unwrap());
+    let [_stalled, mut reading] = ["slow", "busy"].map(|it| b.subscribe::<[u8]>(it).unwrap());
+    let [mut slow, mut busy] = ["slow", "busy"].map(|it| a.publisher::<[u8]>(it).unwrap());
+    simulation.run_for(Duration::from_secs(1));
+    let mut heap_after_rounds = |rounds| {
+        for _ in 0..rounds {
+            slow.try_publish(b"tick").unwrap();
+            // Each is joined from fragments.
+            (0..8).for_each(|_| busy.try_publish(&[1; 9000]).unwrap());
+            simulation.run_for(Duration::from_millis(1));
+            assert_eq!(std::iter::from_fn(|| reading.try_recv().unwrap()).count(), 8);
+        }
+        heap()
+    };
+    let (before, after) = (heap_after_rounds(200), heap_after_rounds(1000));
+    assert!(after < before + (1 << 20), "{before} became {after}");
+    hosts.iter().for_each(testing::Host::kill);
 }

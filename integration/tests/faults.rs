@@ -304,6 +304,16 @@ on_verbs! {
         }
     }
 
+    fn a_node_starts_while_its_link_is_down(lab) {
+        lab.hosts[1].take_link_down();
+        wait_until(|| lab.hosts[1].run("rdma link").find("state DOWN")).unwrap();
+        let late = lab.hosts[1].spawn("RUST_LOG=debug fabricast sub news --count 1");
+        wait_until(|| late.errors().find("cannot open the device yet")).unwrap();
+        lab.hosts[1].mend();
+        lab.hosts[0].spawn("fabricast pub news --wait-for 1 <<<hello").succeed();
+        assert_eq!(late.succeed(), "hello\n");
+    }
+
     fn packets_are_doubled_and_reordered(lab) {
         loses_nothing(lab, |strike| {
             strike.host.disorder_sending();

@@ -109,6 +109,8 @@ pub struct Status {
     pub received: u64,
     /// A record that starts before this offset may be sent, whole.
     pub limit: u64,
+    /// The end of the last message that the node could not take, or 0.
+    pub skipped: u64,
     pub answers_probe: bool,
 }
 

@@ -129,14 +129,14 @@ pub enum Output<B> {
     AudienceChanged {
         stream: StreamId,
     },
-    /// A matched node was evicted with only this much. Comes before the `Released` that it causes.
+    /// A matched node has only this much, and is not waited for. Comes before any `Released`.
     Abandoned {
         stream: StreamId,
         node: NodeId,
         name: Name,
         received: u64,
     },
-    /// A node took the stream up on a new link.
+    /// A node has taken the stream up again.
     Resumed {
         stream: StreamId,
         node: NodeId,

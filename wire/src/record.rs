@@ -46,6 +46,12 @@ impl Header {
     }
 }
 
+/// Whether the first record ends its stream.
+#[inline]
+pub fn is_end(records: &[u8]) -> bool {
+    Header::read(records).is_some_and(|header| header.kind == END)
+}
+
 /// The size of the record for a message of `len` bytes.
 #[inline]
 pub fn size(len: usize) -> usize {

@@ -9,7 +9,7 @@ use fabricast_wire::Memory;
 pub const SHARED_BLOCK: usize = 64 << 10;
 
 pub struct PoolMemory {
-    pub pool: Pool,
+    pool: Pool,
     carver: Carver,
 }
 
@@ -18,11 +18,8 @@ impl PoolMemory {
         Self { pool, carver: Carver::default() }
     }
 
-    /// With no heap left, the bytes stay where they are.
     pub fn move_to_heap(&mut self, bytes: &mut Bytes) {
-        if let Some(copy) = self.carver.copy(bytes, |len| self.pool.heap(len.max(SHARED_BLOCK))) {
-            *bytes = copy;
-        }
+        self.carver.move_to_heap(bytes, &self.pool, SHARED_BLOCK);
     }
 }
 

@@ -9,6 +9,7 @@ mod subscribers;
 
 use std::cell::RefCell;
 use std::collections::BTreeMap;
+use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::rc::{Rc, Weak};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -97,7 +98,12 @@ impl Engine {
     pub(crate) fn tell<T>(&self, news: impl FnOnce(&mut State) -> T) -> T {
         self.hub.wake_engine();
         self.at_present(|state| {
-            let result = news(state);
+            let result = catch_unwind(AssertUnwindSafe(|| news(state))).unwrap_or_else(|panic| {
+                // Streams that were being changed cannot be trusted.
+                state.phase = Phase::Stopped;
+                state.supervisor.do_send(Signal::Stop);
+                resume_unwind(panic)
+            });
             state.node.unblock();
             result
         })
@@ -274,7 +280,7 @@ impl State {
         match output {
             Output::Deliver { source, item, through, report } => {
                 self.quiet_ticks = 0;
-                self.subscribers.deliver(source, item, (through, report), self.node.memory());
+                self.subscribers.deliver(source, item, (through, report), &self.hub.pool);
                 // Subscribers that start later get no letter, and so send no receipt.
                 if report {
                     self.give_credit(source);

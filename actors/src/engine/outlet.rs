@@ -56,10 +56,10 @@ pub struct Outlet {
 }
 
 impl Outlet {
-    pub fn new(queue: &Rc<dyn SendQueue>, prefix: &[u8]) -> Self {
+    pub fn new(queue: &Rc<dyn SendQueue>, limits: SendLimits, prefix: &[u8]) -> Self {
         Self {
             queue: Rc::downgrade(queue),
-            limits: queue.limits(),
+            limits,
             prefix: prefix.into(),
             open: Vec::new(),
             open_to: None,

@@ -135,7 +135,10 @@ impl State {
         let mut streams: Vec<_> = self.publishers.all.keys().copied().collect();
         streams.sort();
         for stream in streams {
+            self.publishers.all.get(&stream).inspect(|it| it.collector.refuse_more());
             self.collect_from(stream);
+            let collected = self.publishers.all.get(&stream).map(|it| it.collected);
+            self.publishers.update(stream, |progress| progress.closed_at = collected);
             self.node.close(stream);
         }
     }

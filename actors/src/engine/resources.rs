@@ -6,10 +6,21 @@ use std::rc::Rc;
 use fabricast_fabric::{AddressHandle, Device, Fault, SendQueue};
 use fabricast_wire::{Event, Resource};
 
-use super::State;
 use super::outlet::Outlet;
+use super::{Engine, State};
 use crate::handoff::lock;
 use crate::owners::{Owner, Recovery, Signal, recovery_for};
+
+impl Engine {
+    pub(crate) fn lend(&self, owner: Owner, queue: Rc<dyn SendQueue>) {
+        let limits = queue.limits();
+        self.tell(|state| {
+            let prefix =
+                if let Owner::Link(_) = owner { &[] } else { state.node.datagram_header() };
+            state.queues.insert(owner, Outlet::new(&queue, limits, prefix));
+        });
+    }
+}
 
 impl State {
     pub fn set_device(&mut self, device: Option<&Rc<dyn Device>>) {
@@ -19,11 +30,6 @@ impl State {
     pub fn set_address(&mut self, address: Option<SocketAddr>) {
         self.node.set_address(address);
         *lock(&self.hub.address) = address;
-    }
-
-    pub fn lend(&mut self, owner: Owner, queue: Rc<dyn SendQueue>) {
-        let prefix = if let Owner::Link(_) = owner { &[] } else { self.node.datagram_header() };
-        self.queues.insert(owner, Outlet::new(&queue, prefix));
     }
 
     pub fn revoke(&mut self, owner: Owner) {

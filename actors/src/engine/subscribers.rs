@@ -3,13 +3,14 @@
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
-use fabricast_fabric::memory::{Bytes, Payload};
+use fabricast_fabric::memory::{Bytes, Carver, Payload, Pool};
 use fabricast_wire::record::Header;
 use fabricast_wire::{Item, Origin, Position, Source, SubscriptionId};
 use rustc_hash::{FxHashMap, FxHashSet};
 
-use super::memory::PoolMemory;
 use crate::handoff::{Chute, Feed, Letter, Post};
+
+const SPILL_BLOCK: usize = 4 << 10;
 
 struct Reader {
     subscription: SubscriptionId,
@@ -24,9 +25,16 @@ struct Subscription {
 }
 
 #[derive(Default)]
+struct Readership {
+    readers: Vec<Reader>,
+    /// Copies for readers that lag share blocks with no other stream's, which they would pin.
+    spill: Carver,
+}
+
+#[derive(Default)]
 pub struct Subscribers {
     all: FxHashMap<SubscriptionId, Subscription>,
-    readers: FxHashMap<Source, Vec<Reader>>,
+    streams: FxHashMap<Source, Readership>,
     /// Those to wake at the end of the turn.
     unannounced: Vec<SubscriptionId>,
 }
@@ -40,7 +48,8 @@ impl Subscribers {
     pub fn remove(&mut self, id: SubscriptionId) -> FxHashSet<Source> {
         let sources = self.all.remove(&id).map(|it| it.sources).unwrap_or_default();
         for source in &sources {
-            self.readers.entry(*source).and_modify(|all| all.retain(|it| it.subscription != id));
+            let stream = self.streams.entry(*source);
+            stream.and_modify(|stream| stream.readers.retain(|it| it.subscription != id));
         }
         sources
     }
@@ -48,20 +57,21 @@ impl Subscribers {
     pub fn attach(&mut self, id: SubscriptionId, origin: Origin, start: Position) {
         let Some(subscription) = self.all.get_mut(&id) else { return };
         subscription.sources.insert(origin.source);
-        let readers = self.readers.entry(origin.source).or_default();
+        let readers = &mut self.streams.entry(origin.source).or_default().readers;
         let feed = Arc::new(Feed { origin, consumed: start.offset.into() });
         readers.push(Reader { subscription: id, feed, start });
     }
 
     pub fn detach(&mut self, source: Source) {
-        for reader in self.readers.remove(&source).into_iter().flatten() {
+        for reader in self.streams.remove(&source).into_iter().flat_map(|it| it.readers) {
             self.all.entry(reader.subscription).and_modify(|it| _ = it.sources.remove(&source));
         }
     }
 
     /// How far the slowest subscriber has read.
     pub fn consumed(&self, source: Source) -> Option<u64> {
-        self.readers.get(&source)?.iter().map(|it| it.feed.consumed.load(Ordering::Relaxed)).min()
+        let readers = &self.streams.get(&source)?.readers;
+        readers.iter().map(|it| it.feed.consumed.load(Ordering::Relaxed)).min()
     }
 
     /// The item ends at the offset `through`.
@@ -71,19 +81,19 @@ impl Subscribers {
         source: Source,
         mut item: Item<Bytes>,
         (through, report): (u64, bool),
-        memory: &mut PoolMemory,
+        pool: &Pool,
     ) {
-        let Some(readers) = self.readers.get(&source) else { return };
+        let Some(Readership { readers, spill }) = self.streams.get_mut(&source) else { return };
         if let Item::Messages { records, .. } = &mut item
-            && records.is_registered()
+            && records.pins_more()
         {
-            let quota = (memory.pool.size() / memory.pool.block_size() / 4) as u32;
+            let quota = (pool.size() / pool.block_size() / 4) as u32;
             let mut hoards = |reader: &Reader| {
                 let subscription = self.all.get_mut(&reader.subscription);
                 subscription.is_some_and(|it| it.chute.would_pass_quota(records, quota))
             };
-            if !memory.pool.has_spare() || readers.iter().any(&mut hoards) {
-                memory.move_to_heap(records);
+            if (records.is_registered() && !pool.has_spare()) || readers.iter().any(&mut hoards) {
+                spill.move_to_heap(records, pool, SPILL_BLOCK);
             }
         }
         for (reader, item) in readers.iter().zip(std::iter::repeat_n(item, readers.len())) {

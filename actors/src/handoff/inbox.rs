@@ -20,7 +20,7 @@ pub struct Feed {
 pub struct Letter {
     pub feed: Arc<Feed>,
     pub item: Item<Bytes>,
-    /// The offset to pass to [`Inbox::confirm`] once the item has been read.
+    /// The offset to pass to [`Inbox::confirm`] once the item has been taken.
     pub receipt: Option<u64>,
 }
 
@@ -49,7 +49,7 @@ pub struct Inbox {
 pub struct Chute {
     posts: ring::Sender<(Post, u32)>,
     shared: Arc<Shared>,
-    /// How often posts have moved on to another registered block, and the latest such block.
+    /// How often posts have moved on to pin another block, and the latest such block.
     blocks: u32,
     last_block: usize,
     blocks_known_taken: u32,
@@ -106,7 +106,7 @@ impl Drop for Inbox {
 }
 
 impl Chute {
-    /// Whether these bytes would make waiting posts hold more than `quota` registered blocks.
+    /// Whether these bytes would make waiting posts pin more than `quota` blocks.
     #[inline]
     pub fn would_pass_quota(&mut self, bytes: &Bytes, quota: u32) -> bool {
         let held = |chute: &Self| chute.blocks.wrapping_sub(chute.blocks_known_taken);
@@ -121,7 +121,7 @@ impl Chute {
     #[inline]
     pub fn push(&mut self, post: Post) -> bool {
         if let Post::Letter(Letter { item: Item::Messages { records, .. }, .. }) = &post
-            && records.is_registered()
+            && records.pins_more()
             && records.block_id() != self.last_block
         {
             (self.blocks, self.last_block) = (self.blocks.wrapping_add(1), records.block_id());

@@ -41,6 +41,8 @@ pub struct Progress {
     pub abandoned: Vec<Abandoned>,
     /// The stream is closed, and every matched node has all of it.
     pub finished: bool,
+    /// What was published after this offset came too late for the broker's shutdown.
+    pub closed_at: Option<u64>,
     /// The engine has let go of the stream, finished or not.
     pub stopped: bool,
 }
@@ -283,6 +285,11 @@ impl Collector {
         self.block.is_some()
     }
 
+    /// Makes the publisher fail from its next message on.
+    pub fn refuse_more(&self) {
+        self.shared.stopped.store(true, Ordering::Relaxed);
+    }
+
     #[inline]
     pub fn release(&self, offset: u64) {
         self.shared.released.store(offset, Ordering::Release);
@@ -297,7 +304,7 @@ impl Collector {
 
 impl Drop for Collector {
     fn drop(&mut self) {
-        self.shared.stopped.store(true, Ordering::Relaxed);
+        self.refuse_more();
         self.update(|progress| progress.stopped = true);
     }
 }

@@ -48,7 +48,7 @@ impl MulticastActor {
         seed: u64,
         tether: Tether,
     ) -> Self {
-        engine.tell(|state| state.lend(tether.owner, multicast.clone()));
+        engine.lend(tether.owner, multicast.clone());
         let random = fastrand::Rng::with_seed(seed);
         Self { multicast, groups: BTreeMap::new(), engine: engine.clone(), random, tether }
     }

@@ -35,10 +35,10 @@ impl Handler<PeerMessage> for PeerActor {
 
     fn handle(&mut self, message: PeerMessage, ctx: &mut Context<Self>) {
         match message {
-            PeerMessage::Established(answer) => self.engine.tell(|state| {
-                state.lend(Owner::Link(self.id), self.link.clone());
-                state.node.link_established(self.id, &answer);
-            }),
+            PeerMessage::Established(answer) => {
+                self.engine.lend(Owner::Link(self.id), self.link.clone());
+                self.engine.tell(|state| state.node.link_established(self.id, &answer));
+            }
             PeerMessage::Rejected(answer) => {
                 self.engine.tell(|state| state.node.link_rejected(self.id, &answer));
             }

@@ -138,6 +138,10 @@ fn an_oversize_message_is_refused_by_its_publisher_and_is_a_gap_to_a_stricter_su
 
     assert!(matches!(wait(subscriber.recv()), Err(RecvError::Gap(gap)) if gap.sequences == (0..1)));
     assert_eq!(*wait(subscriber.recv()).unwrap(), pattern(1000));
+    let flushed = wait(publisher.flush());
+    assert!(matches!(flushed, Err(PublishError::Undelivered { nodes, .. }) if nodes == ["b"]));
+    publisher.try_publish(&pattern(1000)).unwrap();
+    wait(publisher.close()).unwrap();
 }
 
 #[test]

@@ -125,3 +125,22 @@ fn a_silent_node_is_evicted_and_named_and_finds_an_exact_gap_when_it_returns() {
     drive(&mut driver, publisher.close()).unwrap();
     drop(driver);
 }
+
+#[test]
+fn flush_and_close_do_not_wait_for_a_subscriber_to_ask_for_more() {
+    let cluster = Cluster::new();
+    let [a, b] = ["a", "b"].map(|name| cluster.start(name));
+    for subscribing in [&a, &b] {
+        let topic = subscribing.name();
+        let mut subscriber = subscribing.subscribe::<[u8]>(topic).unwrap();
+        let mut publisher = a.publisher::<[u8]>(topic).unwrap();
+        wait(publisher.wait_for_subscribers(1)).unwrap();
+        // Each is more than the credit.
+        wait(publisher.publish(&[1; 1 << 20])).unwrap();
+        wait(subscriber.recv()).unwrap();
+        wait(publisher.publish(&[2; 1 << 20])).unwrap();
+        wait(publisher.flush()).unwrap();
+        wait(publisher.close()).unwrap();
+        assert_eq!(wait(subscriber.recv()).unwrap()[0], 2);
+    }
+}

@@ -181,6 +181,12 @@ impl Bytes {
     pub fn is_registered(&self) -> bool {
         matches!(self.share.backing, Backing::Region { .. })
     }
+
+    /// Whether keeping it costs much more than its length: registered memory, or a larger block.
+    #[inline]
+    pub fn pins_more(&self) -> bool {
+        self.is_registered() || self.share.len > (4 * self.len).max(4 << 10)
+    }
 }
 
 impl Payload for Bytes {

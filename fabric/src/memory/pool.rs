@@ -140,18 +140,16 @@ impl Carver {
         self.rest.as_mut().map(|rest| rest.split_to(len))
     }
 
-    /// A copy of `bytes` that lies as they do against 16-byte boundaries.
-    #[inline]
-    pub fn copy(
-        &mut self,
-        bytes: &[u8],
-        next_block: impl FnOnce(usize) -> Option<Block>,
-    ) -> Option<Bytes> {
+    /// Copies them into blocks of at least `block_size`, to lie as they do against 16-byte
+    /// boundaries. With no heap left, they stay where they are.
+    pub fn move_to_heap(&mut self, bytes: &mut Bytes, pool: &Pool, block_size: usize) {
         let start = bytes.as_ptr().addr() % 16;
         let place = start..start + bytes.len();
-        let mut buffer = self.cut(place.end, || next_block(place.end.next_multiple_of(16)))?;
-        buffer[place.clone()].copy_from_slice(bytes);
-        Some(buffer.freeze(place))
+        let block = || pool.heap(place.end.next_multiple_of(16).max(block_size));
+        if let Some(mut buffer) = self.cut(place.end, block) {
+            buffer[place.clone()].copy_from_slice(bytes);
+            *bytes = buffer.freeze(place);
+        }
     }
 }
 

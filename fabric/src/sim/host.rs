@@ -66,6 +66,8 @@ pub struct Conditions {
     /// Of a packet on a link, which the device sends again after its timeout.
     pub link_loss: f32,
     pub refuses_joins: bool,
+    /// As a firewall does that answers connection requests.
+    pub refuses_links: bool,
 }
 
 /// One host of a [`Simulation`]. Call its methods from outside its own tasks, except `sleep`.

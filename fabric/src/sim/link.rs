@@ -74,7 +74,8 @@ impl World {
             return self.raise(host, token, EventKind::Fault(Fault::RouteError));
         }
         let Some(target) = target.filter(|&target| self.host_reaches(host, target)) else { return };
-        let listener = self.listeners.get_mut(&(to.ip(), to.port()));
+        let is_open = !self.hosts[target].conditions.refuses_links;
+        let listener = self.listeners.get_mut(&(to.ip(), to.port())).filter(|_| is_open);
         match listener.filter(|it| self.devices.get(&it.device).is_some_and(|device| device.works))
         {
             Some(listener) => {

@@ -146,7 +146,10 @@ impl Train {
         let mut slices = [IoSlice::new(&[]); 3 * MAX_SEGMENTS];
         let mut count = 0;
         for (index, send) in sends.take(self.count).enumerate() {
-            let padding = if index + 1 < self.count { self.stride - send.size() } else { 0 };
+            // The last too, because a receiver may lay the next datagram directly after it.
+            let size = send.size();
+            let padding =
+                if index + 1 < self.count { self.stride } else { size.next_multiple_of(16) } - size;
             let body = send.body.as_deref().unwrap_or_default();
             for part in [&send.head, body, &[0; MAX_PADDING][..padding]] {
                 slices[count] = IoSlice::new(part);

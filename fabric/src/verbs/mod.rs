@@ -7,10 +7,10 @@ mod multicast;
 #[allow(unsafe_code)]
 mod raw;
 
-use std::cell::RefCell;
+use std::cell::{Cell, RefCell};
 use std::net::IpAddr;
 use std::rc::{Rc, Weak};
-use std::task::{Context, Poll};
+use std::task::{Context, Poll, Waker};
 
 use device::{Parked, Resources, VerbsDevice};
 use raw::{Channel, CmId, PortSpace};
@@ -23,6 +23,8 @@ pub struct VerbsFabric {
     channel: Rc<Channel>,
     device: RefCell<Weak<Resources>>,
     parked: Parked,
+    /// Who asked for events last. It must come back when there is a new device to watch.
+    reader: Cell<Option<Waker>>,
 }
 
 impl VerbsFabric {
@@ -31,8 +33,8 @@ impl VerbsFabric {
             address,
             reason: format!("rdma_cm cannot be opened ({error})"),
         })?;
-        let fabric =
-            Self { address, channel, device: RefCell::default(), parked: Parked::default() };
+        let (device, parked, reader) = Default::default();
+        let fabric = Self { address, channel, device, parked, reader };
         fabric.bind(Token(0))?;
         Ok(fabric)
     }
@@ -72,10 +74,12 @@ impl Fabric for VerbsFabric {
         }
         let resources = opened?;
         self.device.replace(Rc::downgrade(&resources));
+        self.reader.take().into_iter().for_each(Waker::wake);
         Ok(Rc::new(VerbsDevice(resources)))
     }
 
     fn poll_event(&self, cx: &mut Context<'_>) -> Poll<Event> {
+        self.reader.set(Some(cx.waker().clone()));
         // Ids die with their device, and their events with them.
         let Some(device) = self.device.borrow().upgrade() else { return Poll::Pending };
         while let Poll::Ready((token, event)) = self.channel.poll(cx) {

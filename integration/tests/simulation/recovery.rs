@@ -115,3 +115,44 @@ fn any_event_in_any_state_is_harmless() {
     cluster.wait_for_multicast();
     assert_eq!(cluster.missed, 0);
 }
+
+#[test]
+fn nothing_comes_twice_from_a_publisher_that_was_evicted_and_forgotten_and_never_knew() {
+    let simulation = Simulation::new(1);
+    let [a, b, c] = [(); 3].map(|()| simulation.add_host(Nic::default()));
+    let start = |host, timeout| {
+        testing::simulate(host, &config().peer_timeout(timeout).build().unwrap()).unwrap()
+    };
+    let mut publisher = start(&a, 60 * SECOND).publisher::<[u8]>("numbers").unwrap();
+    let [mut hasty, _patient] = [(&b, SECOND), (&c, 60 * SECOND)]
+        .map(|(host, timeout)| start(host, timeout).subscribe::<[u8]>("numbers").unwrap());
+    assert!(simulation.run_until(SECOND, || publisher.subscribers() == 2));
+    // So that the publisher keeps what the first has read.
+    c.set_frozen(true);
+    publisher.try_publish(b"first").unwrap();
+    assert!(simulation.run_until(SECOND, || hasty.try_recv().unwrap().is_some()));
+
+    let set_firewall = |refuses_links| {
+        let conditions = testing::Conditions { refuses_links, ..Default::default() };
+        [&a, &b].iter().for_each(|host| host.set_conditions(conditions.clone()));
+    };
+    set_firewall(true);
+    b.fail_links();
+    simulation.run_for(10 * SECOND);
+    set_firewall(false);
+    publisher.try_publish(b"second").unwrap();
+    simulation.run_for(5 * SECOND);
+    assert!(matches!(hasty.try_recv(), Err(RecvError::PublisherLost(_))));
+    assert_eq!(hasty.try_recv().unwrap().as_deref(), Some(&b"second"[..]));
+    [a, b, c].iter().for_each(Host::kill);
+}
+
+#[test]
+fn a_broker_that_is_shutting_down_takes_no_more_messages() {
+    let mut cluster = Cluster::start(1, 2, &Nic::default());
+    let broker = cluster.brokers[0].clone();
+    cluster.hosts[0].spawn(async move { broker.shutdown().await });
+    cluster.simulation.run_for(Duration::from_nanos(100));
+    let published = cluster.publisher.try_publish(b"too late");
+    assert!(matches!(published, Err(fabricast::PublishError::Stopped)), "{published:?}");
+}

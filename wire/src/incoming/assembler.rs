@@ -11,6 +11,10 @@ pub struct Assembler<M: Memory> {
     pub next: Position,
     pub received: u64,
     pub ended: bool,
+    /// The end of the last record that had credit when it started.
+    pub reach: u64,
+    /// The end of the last record that could not be delivered.
+    pub skipped: u64,
     max_message: usize,
     partial: Option<Partial<M::Buffer>>,
 }
@@ -23,18 +27,15 @@ struct Partial<Buffer> {
 
 impl<M: Memory> Assembler<M> {
     pub fn new(start: Position, max_message: usize) -> Self {
-        Self { next: start, received: start.offset, ended: false, max_message, partial: None }
-    }
-
-    /// The end of the record that is being joined.
-    pub fn partial_end(&self) -> Option<u64> {
-        self.partial.as_ref().map(|partial| self.next.offset + partial.size as u64)
+        let (received, reach, skipped) = (start.offset, start.offset, 0);
+        Self { next: start, received, ended: false, reach, skipped, max_message, partial: None }
     }
 
     /// Gives up on all before `resume`, and gives the sequences that are lost.
     pub fn skip_to(&mut self, resume: Position) -> Range<u64> {
         let lost = self.next.sequence..resume.sequence;
         (self.next, self.received, self.partial) = (resume, resume.offset, None);
+        self.reach = resume.offset;
         lost
     }
 
@@ -52,14 +53,19 @@ impl<M: Memory> Assembler<M> {
         deliver: &mut impl FnMut(Item<M::Bytes>, u64),
     ) {
         while !place.is_empty() && !self.ended {
+            let (rest, has_credit) = (&bytes[place.clone()], self.next.offset < credit);
             let taken = match self.partial {
                 None => match self.take_whole(bytes, place.clone(), deliver) {
-                    0 if self.next.offset >= credit => return,
-                    0 => self.start_part(&bytes[place.clone()], memory),
+                    0 if has_credit || record::is_end(rest) => self.start_part(rest, memory),
+                    0 => return,
                     taken => taken,
                 },
-                Some(_) => self.take_part(&bytes[place.clone()], deliver),
+                Some(_) => self.take_part(rest, deliver),
             };
+            if has_credit {
+                self.reach =
+                    self.next.offset + self.partial.as_ref().map_or(0, |it| it.size as u64);
+            }
             place.start += taken;
             self.received += taken as u64;
         }
@@ -115,6 +121,9 @@ impl<M: Memory> Assembler<M> {
         if have + taken == size {
             let buffer = self.partial.take().and_then(|partial| partial.buffer);
             let sequence = self.advance(size, 1);
+            if buffer.is_none() {
+                self.skipped = self.next.offset;
+            }
             let item = buffer.map_or(Item::Gap(sequence..sequence + 1), |buffer| Item::Messages {
                 records: M::freeze(buffer, record::START..record::START + size),
                 first_sequence: sequence,

@@ -71,7 +71,7 @@ impl Credit {
         let shrinks = self.window > SMALLEST_WINDOW && self.consumed >= self.marked;
         if shrinks {
             self.give_back(budget);
-            (self.limit, self.marked) = (delivered + self.window, delivered);
+            (self.limit, self.marked) = (delivered.max(self.consumed) + self.window, delivered);
             self.granted = self.granted.max(self.limit);
         }
         shrinks
@@ -92,6 +92,14 @@ mod tests {
             credit.consumed(offset * 16, budget);
         }
         credit
+    }
+
+    #[test]
+    fn shrinking_leaves_room_to_reach_a_subscriber_that_starts_later() {
+        let mut budget = Budget::new(1 << 20, 1 << 20);
+        let mut credit = busy(&mut budget);
+        credit.consumed(1 << 19, &mut budget);
+        assert!(credit.shrink(4096, &mut budget) && credit.limit > 1 << 19);
     }
 
     #[test]

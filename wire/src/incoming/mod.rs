@@ -82,7 +82,7 @@ impl<M: Memory> Incoming<M> {
     /// in a hole.
     #[inline]
     fn bound(&self) -> u64 {
-        self.credit.granted.max(self.assembler.partial_end().unwrap_or(0)) + self.credit.window()
+        self.credit.granted.max(self.assembler.reach) + self.credit.window()
     }
 
     #[inline]
@@ -213,6 +213,7 @@ impl<M: Memory> Incoming<M> {
             stream: self.source.stream,
             received: self.assembler.received,
             limit: self.credit.limit,
+            skipped: self.assembler.skipped,
             answers_probe: std::mem::take(&mut self.owes_answer),
         }
     }

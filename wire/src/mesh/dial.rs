@@ -23,7 +23,7 @@ pub struct Dialler {
     pub address: SocketAddr,
     pub due: Instant,
     pub attempts: Vec<LinkId>,
-    /// Attempts in a row that found nobody listening.
+    /// Attempts that found nobody listening.
     pub vacancies: u32,
     pub has_failed: bool,
     since: Instant,

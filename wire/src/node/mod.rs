@@ -15,6 +15,7 @@ use std::time::{Duration, Instant};
 
 use publish::Stream;
 use schedule::Schedule;
+use subscribe::Bookmarks;
 
 use crate::control::Control;
 use crate::directory::Directory;
@@ -71,6 +72,7 @@ pub struct Node<M: Memory> {
     schedule: Schedule,
 
     incoming: BTreeMap<Source, Incoming<M>>,
+    bookmarks: Bookmarks,
     /// What each subscription reads.
     readings: BTreeSet<(SubscriptionId, Source)>,
     /// Incoming streams with a status or a hole to report.
@@ -104,6 +106,7 @@ impl<M: Memory> Node<M> {
             outgoing: BTreeMap::new(),
             schedule: Schedule::default(),
             incoming: BTreeMap::new(),
+            bookmarks: Bookmarks::default(),
             readings: BTreeSet::new(),
             news: Vec::new(),
             budget: Budget::new(settings.receive_budget, settings.receive_window),
@@ -123,10 +126,6 @@ impl<M: Memory> Node<M> {
 
     pub fn counters(&self) -> Counters {
         self.counters
-    }
-
-    pub fn memory(&mut self) -> &mut M {
-        &mut self.memory
     }
 
     /// What each datagram starts with.

@@ -151,9 +151,11 @@ impl<M: Memory> Node<M> {
 
     #[inline]
     pub(super) fn status(&mut self, node: NodeId, status: &Status) {
-        let round_trip = self.mesh.round_trip(node);
-        if let Some(outgoing) = self.wake(status.stream) {
-            outgoing.status(node, status, round_trip);
+        let (stream, round_trip) = (status.stream, self.mesh.round_trip(node));
+        if self.wake(stream).is_some_and(|outgoing| outgoing.status(node, status, round_trip)) {
+            let (name, received) = (self.mesh.name_of(node).clone(), status.skipped - 1);
+            self.outputs.push_back(Output::Abandoned { stream, node, name, received });
+            self.outputs.push_back(Output::Resumed { stream, node, with_gap: true });
         }
     }
 

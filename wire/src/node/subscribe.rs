@@ -1,6 +1,7 @@
 //! A node's subscribers, and the streams that they read.
 
 use std::collections::btree_map::Entry;
+use std::collections::{BTreeMap, VecDeque};
 use std::ops::RangeInclusive;
 
 use super::Node;
@@ -19,6 +20,25 @@ const MAX_READINGS: usize = 4 * MAX_HANDLES;
 fn sources_of(nodes: RangeInclusive<NodeId>) -> RangeInclusive<Source> {
     let (first, last) = nodes.into_inner();
     Source { node: first, stream: StreamId(0) }..=Source { node: last, stream: StreamId(u64::MAX) }
+}
+
+/// How far streams had come when they were given up on. A publisher that was only out of reach may
+/// offer them again from their start.
+#[derive(Default)]
+pub struct Bookmarks {
+    positions: BTreeMap<Source, Position>,
+    oldest_first: VecDeque<Source>,
+}
+
+impl Bookmarks {
+    fn insert(&mut self, source: Source, position: Position) {
+        if self.positions.insert(source, position).is_none() {
+            self.oldest_first.push_back(source);
+        }
+        if self.oldest_first.len() > MAX_HANDLES {
+            self.oldest_first.pop_front().and_then(|oldest| self.positions.remove(&oldest));
+        }
+    }
 }
 
 impl<M: Memory> Node<M> {
@@ -74,6 +94,8 @@ impl<M: Memory> Node<M> {
         let incoming = match self.incoming.entry(source) {
             Entry::Occupied(known) => known.into_mut(),
             Entry::Vacant(new) => {
+                let start =
+                    self.bookmarks.positions.get(&source).map_or(start, |it| start.max(*it));
                 new.insert(Incoming::new(source, start, self.settings.max_message))
             }
         };
@@ -153,7 +175,9 @@ impl<M: Memory> Node<M> {
     /// Gives up on what the node has not offered since its link broke.
     pub(super) fn sweep_publishers(&mut self, node: NodeId) {
         let stale = self.incoming.range(sources_of(node..=node)).filter(|(_, it)| !it.offered);
-        for source in stale.map(|(source, _)| *source).collect::<Vec<_>>() {
+        let stale = stale.map(|(source, incoming)| (*source, incoming.delivered()));
+        for (source, delivered) in stale.collect::<Vec<_>>() {
+            self.bookmarks.insert(source, delivered);
             self.withdrawn(source);
         }
         self.groups.sweep(node, self.now);

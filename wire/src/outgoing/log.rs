@@ -5,7 +5,7 @@ use std::ops::Range;
 
 use crate::Payload;
 use crate::id::Position;
-use crate::record::Header;
+use crate::record::{self, Header};
 
 /// A place to send from, which may lie inside a record.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
@@ -86,12 +86,14 @@ impl<B: Payload> Log<B> {
     }
 
     /// The next bytes to send, at most `room`, of records that start before `limit`. A record is
-    /// cut only if no frame could hold it, so that the others can be read where they land.
+    /// cut only if no frame could hold it, so that the others can be read where they land. The end
+    /// of the stream, which is a segment of its own, knows no limit.
     #[inline]
     pub fn cut(&self, cursor: &mut Cursor, limit: u64, room: usize) -> Option<(&B, Range<usize>)> {
         let (segment, start) = self.segment_at(cursor.offset)?;
         let base = segment.start.offset;
         let most = segment.records.len().min(start.saturating_add(room));
+        let limit = if record::is_end(&segment.records) { u64::MAX } else { limit };
         let starts_before = limit.saturating_sub(base).min(most as u64) as usize;
         let mut boundary = (cursor.boundary - base) as usize;
         while boundary < starts_before {

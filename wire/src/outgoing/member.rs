@@ -22,6 +22,8 @@ pub struct Member {
     pub node: NodeId,
     pub matches: Vec<Match>,
     pub received: u64,
+    /// As in its last status.
+    pub skipped: u64,
     /// `None` until the node accepts the stream on its present link.
     pub service: Option<Service>,
 }

@@ -87,7 +87,7 @@ impl<B: Payload> Outgoing<B> {
             None => {
                 let (matches, received) = (vec![added], start.offset);
                 self.members.reserve_exact(1);
-                self.members.push(Member { node, matches, received, service: None });
+                self.members.push(Member { node, matches, received, skipped: 0, service: None });
             }
         }
         Some(start)
@@ -127,10 +127,11 @@ impl<B: Payload> Outgoing<B> {
         }
     }
 
-    pub fn status(&mut self, node: NodeId, status: &Status, round_trip: Duration) {
-        let Some(index) = self.index_of(node) else { return };
+    /// True if the node has skipped another message.
+    pub fn status(&mut self, node: NodeId, status: &Status, round_trip: Duration) -> bool {
+        let Some(index) = self.index_of(node) else { return false };
         let member = &mut self.members[index];
-        let Some(service) = &mut member.service else { return };
+        let Some(service) = &mut member.service else { return false };
         member.received = member.received.max(status.received.min(self.log.end().offset));
         (service.limit, service.answered) = (status.limit, true);
         if status.answers_probe {
@@ -142,6 +143,7 @@ impl<B: Payload> Outgoing<B> {
         if service.is_on_multicast() {
             self.tail.observe(round_trip);
         }
+        std::mem::replace(&mut member.skipped, status.skipped) < status.skipped
     }
 
     /// True if multicast lost some of the hole.

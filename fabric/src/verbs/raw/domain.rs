@@ -20,6 +20,8 @@ use crate::{Error, RemoteBytes, Result};
 
 /// Own addresses stand near the front of a GID table that may have thousands of entries.
 const GIDS_SEARCHED: c_int = 64;
+/// `IBV_LINK_LAYER_ETHERNET`, which the bindings name differently.
+const ETHERNET: u8 = 2;
 
 /// Fields are dropped in this order.
 pub struct Domain {
@@ -216,6 +218,11 @@ pub struct GroupAddress {
 
 impl GroupAddress {
     pub fn new(domain: &Rc<Domain>, mut route: GroupRoute) -> io::Result<Self> {
+        // On RoCE, older kernels leave these uninitialized. Links use zeros too.
+        if port_of(&domain.anchor).link_layer == ETHERNET {
+            let to = &mut route.0.ah_attr;
+            (to.sl, to.grh.traffic_class, to.grh.flow_label) = (0, 0, 0);
+        }
         // SAFETY: the domain is kept, and dropped after the handle.
         let raw = unsafe {
             let created = sys::ibv_create_ah(domain.protection.get(), &mut route.0.ah_attr);
