@@ -9,6 +9,7 @@
 
 mod engine;
 mod handoff;
+mod idle;
 mod owners;
 mod start;
 
@@ -16,4 +17,5 @@ pub use engine::Engine;
 pub use handoff::{
     Abandoned, Draft, Feed, Hub, Inbox, Letter, OutOfMemory, Outbox, Post, Progress, Stopped,
 };
+pub use idle::Idle;
 pub use start::{Port, Setup, start};

@@ -1,14 +1,13 @@
 //! Sizes the pool and opens the device, so that a bad set-up is an error and not an event.
 
 use std::rc::Rc;
-use std::time::Duration;
 
-use fabricast_fabric::memory::Pool;
+use fabricast_fabric::memory::{Paging, Pool};
 use fabricast_fabric::{Clock, Error, Fabric, Result};
 use fabricast_wire::Settings;
 
-use crate::Engine;
 use crate::owners::SupervisorActor;
+use crate::{Engine, Idle};
 
 const DEFAULT_POOL: usize = 64 << 20;
 
@@ -27,8 +26,9 @@ pub struct Setup {
     pub port: Port,
     /// `None` fits the pool to what can be locked.
     pub pool_size: Option<usize>,
-    /// How long to keep polling after the last work.
-    pub spin: Duration,
+    pub paging: Paging,
+    /// How the device actor runs the engine. `None` leaves that to the caller.
+    pub pump: Option<Idle>,
 }
 
 /// Starts a broker's actors on the current `LocalSet` or arbiter.
@@ -38,7 +38,7 @@ pub fn start(setup: &Setup) -> Result<Engine> {
         setup.fabric.lockable().map_or(DEFAULT_POOL, |limit| DEFAULT_POOL.min(limit / 4 * 3));
     let mut size = setup.pool_size.unwrap_or(fitting);
     loop {
-        let pool = Pool::new(size)?;
+        let pool = Pool::new(size, setup.paging)?;
         let mut setup = setup.clone();
         setup.settings.send_buffer = setup.settings.send_buffer.min(pool.size() / 4);
         let may_shrink = setup.pool_size.is_none() && size > Pool::MIN_SIZE;

@@ -31,13 +31,14 @@ impl Broker {
     /// thread. Await [`shutdown`](Self::shutdown) before the arbiter stops.
     pub fn start_here(config: Config) -> Result<Self, Error> {
         actix::Arbiter::try_current().ok_or(Error::NoArbiter)?;
-        Ok(Self::new(Running::borrowing_thread(&runner::start_engine(&config, identity)?)))
+        let engine = runner::start_engine(&config, Some(config.idle), identity)?;
+        Ok(Self::new(Running::here(&engine, &config)))
     }
 
     /// Starts a broker that runs only when its [`Driver`] is called, for the lowest latency.
     pub fn inline(config: Config) -> Result<(Self, Driver), Error> {
-        let driver = Driver::start(&config, identity)?;
-        Ok((Self::new(Running::borrowing_thread(&driver.engine)), driver))
+        let driver = Driver::start(&config, || runner::start_engine(&config, None, identity))?;
+        Ok((Self::new(Running::here(&driver.engine, &config)), driver))
     }
 
     pub(crate) fn new(running: Running) -> Self {
@@ -111,7 +112,7 @@ impl Broker {
 
     /// Like [`shutdown`](Self::shutdown), but blocks the thread, unless that is the broker's own.
     pub fn shutdown_blocking(&self) {
-        block_on(self.0.hub.thread, self.shutdown());
+        block_on(self.0.waiting, self.shutdown());
     }
 }
 

@@ -21,6 +21,8 @@ pub enum Error {
     TooManyHandles,
     #[error("cannot start the broker's thread: {0}")]
     Thread(std::io::Error),
+    #[error("cannot pin the broker to core {0}; set `core` to one that this process may use")]
+    Core(usize),
     #[error("`Broker::start_here` needs an actix arbiter; elsewhere use `Broker::start`")]
     NoArbiter,
     #[error("`Broker::inline` cannot run inside an async runtime; use `Broker::start` there")]

@@ -30,6 +30,7 @@
 mod blocking;
 mod broker;
 mod config;
+mod driver;
 mod error;
 mod events;
 mod message;
@@ -44,8 +45,10 @@ pub mod testing;
 pub use blocking::block_for;
 pub use broker::Broker;
 pub use config::{Config, ConfigBuilder, ConfigError, Fabric};
+pub use driver::Driver;
 pub use error::{Error, Gap, InvalidMessage, PublishError, PublisherLost, RecvError};
 pub use events::Events;
+pub use fabricast_actors::Idle;
 pub use fabricast_derive::Schema;
 pub use fabricast_fabric::Error as FabricError;
 pub use fabricast_wire::{
@@ -55,6 +58,5 @@ pub use fabricast_wire::{
 pub use message::{Decode, Encode, MAX_DEPTH, Message};
 pub use publisher::{Loan, Publisher};
 pub use rkyv;
-pub use runner::Driver;
 pub use sample::Sample;
 pub use subscriber::{Batch, Subscriber};

@@ -247,8 +247,7 @@ impl<T: ?Sized> Publisher<T> {
         if holds(self)? {
             return Ok(());
         }
-        let thread = self.running.hub.thread;
-        block_on(thread, poll_fn(|cx| self.poll_until(cx, &mut holds)))
+        block_on(self.running.waiting, poll_fn(|cx| self.poll_until(cx, &mut holds)))
             .ok_or(PublishError::WouldDeadlock)?
     }
 }

@@ -165,8 +165,8 @@ impl<T: Decode + ?Sized> Subscriber<T> {
     }
 
     fn fill_blocking(&mut self) -> Result<(), RecvError> {
-        let thread = self.running.hub.thread;
-        block_on(thread, poll_fn(|cx| self.poll_fill(cx))).ok_or(RecvError::WouldDeadlock)?
+        block_on(self.running.waiting, poll_fn(|cx| self.poll_fill(cx)))
+            .ok_or(RecvError::WouldDeadlock)?
     }
 
     #[inline]

@@ -21,24 +21,23 @@
 //! ```
 
 use std::ops::Range;
-use std::time::Duration;
 
 pub use fabricast_fabric::Saboteur;
 pub use fabricast_fabric::sim::{Conditions, Host, Nic, Simulation, Transport};
 use fabricast_wire::NodeId;
 
 use crate::runner::{self, Running};
-use crate::{Broker, Config, Error, Name};
+use crate::{Broker, Config, Error, Idle, Name};
 
 /// Starts a broker on a simulated host, in place of `bind` and `fabric`. A host runs one at a time.
 ///
 /// Use the `try_` forms, or the async forms in tasks of the host.
 pub fn simulate(host: &Host, config: &Config) -> Result<Broker, Error> {
-    let mut setup = config.setup(NodeId(host.random().max(1)), host.fabric(), host.clock());
-    setup.spin = Duration::ZERO;
+    let node = NodeId(host.random().max(1));
+    let mut setup = config.setup(node, host.fabric(), host.clock(), Some(Idle::Sleep));
     setup.settings.name = config.name.clone().unwrap_or(Name::lossy(&host.address().to_string()));
     let engine = host.enter(|| fabricast_actors::start(&setup))?;
-    Ok(Broker::new(Running::borrowing_thread(&engine)))
+    Ok(Broker::new(Running::here(&engine, config)))
 }
 
 /// Like [`Broker::start`], on the real fabric, but with a way to break it.

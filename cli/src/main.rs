@@ -1,5 +1,6 @@
 //! The `fabricast` command.
 
+mod bench;
 mod options;
 mod publish;
 mod subscribe;
@@ -11,7 +12,7 @@ use std::thread::{self, JoinHandle};
 
 use anyhow::Result;
 use clap::{Parser, Subcommand};
-use fabricast::{Broker, Event};
+use fabricast::{Broker, Config, Event};
 use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
 use signal_hook::iterator::Signals;
 use tracing_subscriber::EnvFilter;
@@ -40,6 +41,9 @@ enum Command {
     Pub(publish::Options),
     /// Print each message as a line; events and gaps go to standard error
     Sub(subscribe::Options),
+    /// Measure round trips and rates, on this host or between hosts
+    #[command(subcommand, after_help = bench::EXAMPLES)]
+    Bench(bench::Command),
 }
 
 fn main() -> ExitCode {
@@ -54,21 +58,37 @@ fn main() -> ExitCode {
 }
 
 fn run(Arguments { command, node }: Arguments) -> Result<ExitCode> {
-    let config = node.config()?;
-    let longest = config.max_message_size();
-    let signals = Signals::new([SIGINT, SIGTERM, SIGHUP])?;
+    match command {
+        Command::Pub(options) => {
+            let config = node.config().build()?;
+            let longest = config.max_message_size();
+            with_broker(config, false, |broker| publish::run(broker, &options, longest))
+        }
+        Command::Sub(options) => {
+            with_broker(node.config().build()?, true, |broker| subscribe::run(broker, &options))
+        }
+        Command::Bench(command) => bench::run(command, node.config()),
+    }
+}
+
+fn with_broker(
+    config: Config,
+    is_subscriber: bool,
+    command: impl FnOnce(&Broker) -> Result<ExitCode>,
+) -> Result<ExitCode> {
+    let signals = catch_signals()?;
     let broker = Broker::start(config)?;
-    let is_subscriber = matches!(command, Command::Sub(_));
     let reporter = report_events(&broker, move |event| is_subscriber || event.is_trouble());
     say_goodbye_on(signals, broker.clone(), is_subscriber);
-    let outcome = match command {
-        Command::Pub(options) => publish::run(&broker, &options, longest),
-        Command::Sub(options) => subscribe::run(&broker, &options),
-    };
+    let outcome = command(&broker);
     broker.shutdown_blocking();
     // Only printing could have failed.
     let _ = reporter.join();
     outcome
+}
+
+fn catch_signals() -> std::io::Result<Signals> {
+    Signals::new([SIGINT, SIGTERM, SIGHUP])
 }
 
 /// Writes a line to standard error. Unlike `eprintln!` it does not panic if that is closed.

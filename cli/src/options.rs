@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 
 use clap::Args;
-use fabricast::{Config, ConfigBuilder, ConfigError};
+use fabricast::{Config, ConfigBuilder};
 
 #[derive(Args)]
 #[command(next_help_heading = "Node options (these win over FABRICAST_* variables and the file)")]
@@ -29,7 +29,7 @@ pub struct Node {
 }
 
 impl Node {
-    pub fn config(self) -> Result<Config, ConfigError> {
+    pub fn config(self) -> ConfigBuilder {
         let flags = [
             ("bind", self.bind),
             ("fabric", self.fabric),
@@ -40,6 +40,6 @@ impl Node {
         let builder =
             self.config.into_iter().fold(Config::builder().environment(), ConfigBuilder::file);
         let builder = given.fold(builder, |builder, (key, value)| builder.set(key, value));
-        self.peer.into_iter().fold(builder, ConfigBuilder::peer).build()
+        self.peer.into_iter().fold(builder, ConfigBuilder::peer)
     }
 }

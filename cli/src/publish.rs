@@ -26,7 +26,7 @@ pub struct Options {
     rate: Option<f64>,
 }
 
-fn parse_rate(text: &str) -> Result<f64, &'static str> {
+pub fn parse_rate(text: &str) -> Result<f64, &'static str> {
     let rate = text.parse().ok().filter(|rate| (0.001..=1e9).contains(rate));
     rate.ok_or("it must be a number from 0.001 to 1000000000")
 }

@@ -135,8 +135,9 @@ on_both_back_ends! {
             flow.wait_for_multicast();
             let publisher = Since::now(&flow.programs[0]);
             lab.hosts[side].lower_mtu();
-            // A subscriber no longer hears full datagrams. A publisher's must get smaller.
-            publisher.shows(&[if side == 0 { "multicast recovered" } else { "served by link" }]);
+            // Full datagrams are no longer heard, or fail as they are sent.
+            let noticed = || publisher.count("served by link") + publisher.count("multicast recovered");
+            wait_until(|| (noticed() > 0).then_some(())).expect("the fault never struck");
             flow.wait_for_progress();
             if side == 1 {
                 lab.hosts[side].mend();

@@ -5,7 +5,7 @@ use std::net::Ipv4Addr;
 use anyhow::{Context, Result};
 use serde::{Deserialize, Serialize};
 
-use crate::{Plan, Transport};
+use crate::{Outcome, Plan, Transport};
 
 /// What a program is to do. It is the program's one argument, in JSON.
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -26,9 +26,13 @@ impl Seat {
         Ok(serde_json::from_str(&argument)?)
     }
 
-    /// Plays the part once the transport is connected, and prints any outcome as a line of JSON.
+    /// Plays the part, once the transport is connected.
     pub fn play(&self, mut transport: impl Transport) -> Result<()> {
-        if let Some(outcome) = self.plan.run(&mut transport)? {
+        Self::report(self.plan.run(&mut transport)?)
+    }
+
+    pub fn report(outcome: Option<Outcome>) -> Result<()> {
+        if let Some(outcome) = outcome {
             println!("{}", serde_json::to_string(&outcome)?);
         }
         Ok(())

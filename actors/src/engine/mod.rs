@@ -12,11 +12,12 @@ use std::collections::BTreeMap;
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::rc::{Rc, Weak};
 use std::sync::Arc;
+use std::task::{Context, Poll};
 use std::time::{Duration, Instant};
 
 use actix::Recipient;
 use fabricast_fabric::memory::Bytes;
-use fabricast_fabric::{Clock, Completion, Device, Fault};
+use fabricast_fabric::{Alarm, Clock, Completion, Device, Fault};
 use fabricast_wire::{Node, Order, Output, Resource, Source};
 use memory::PoolMemory;
 use outlets::SendQueues;
@@ -42,8 +43,8 @@ enum Phase {
 
 pub(crate) struct State {
     pub node: Node<PoolMemory>,
-    pub spin: Duration,
     now: Instant,
+    alarm: Box<dyn Alarm>,
     phase: Phase,
     hub: Arc<Hub>,
     supervisor: Recipient<Signal>,
@@ -69,8 +70,8 @@ impl Engine {
         let now = clock.now();
         let state = State {
             node: Node::new(hub.settings.clone(), PoolMemory::new(hub.pool.clone()), now),
-            spin: Duration::ZERO,
             now,
+            alarm: clock.alarm(),
             phase: Phase::Running,
             hub: hub.clone(),
             supervisor,
@@ -94,7 +95,7 @@ impl Engine {
         action(&mut state)
     }
 
-    /// For an actor with news. The device actor follows it with a turn.
+    /// For an actor with news. A turn follows.
     pub(crate) fn tell<T>(&self, news: impl FnOnce(&mut State) -> T) -> T {
         self.hub.wake_engine();
         self.at_present(|state| {
@@ -114,11 +115,6 @@ impl Engine {
         self.state.borrow().now
     }
 
-    /// How long the device actor keeps polling after the last work.
-    pub fn set_spin(&self, spin: Duration) {
-        self.state.borrow_mut().spin = spin;
-    }
-
     /// Tells every handle that the broker has stopped, whether or not it was asked to.
     pub(crate) fn abort(&self) {
         if let Ok(mut state) = self.state.try_borrow_mut() {
@@ -134,18 +130,38 @@ impl Engine {
     pub fn turn(&self) -> bool {
         self.at_present(|state| !state.is_stopped() && state.turn(false))
     }
+
+    /// Takes turns until one has had work, or else has the task woken by whatever happens next.
+    pub fn poll_work(&self, cx: &mut Context<'_>) -> Poll<()> {
+        loop {
+            if let Some(polled) = self.at_present(|state| state.work_or_sleep(cx)) {
+                return polled;
+            }
+        }
+    }
 }
 
 impl State {
-    pub fn now(&self) -> Instant {
-        self.now
-    }
-
-    pub fn is_stopped(&self) -> bool {
+    fn is_stopped(&self) -> bool {
         matches!(self.phase, Phase::Stopped)
     }
 
-    pub fn deadline(&self) -> Instant {
+    /// `None` if something has happened since the turn.
+    fn work_or_sleep(&mut self, cx: &mut Context<'_>) -> Option<Poll<()>> {
+        if self.is_stopped() {
+            return Some(Poll::Pending);
+        } else if self.turn(true) {
+            return Some(Poll::Ready(()));
+        }
+        self.share_counters();
+        let (device, deadline) = (self.device.as_ref().and_then(Weak::upgrade), self.deadline());
+        let is_quiet = self.hub.wake_on_work(cx.waker())
+            && device.is_none_or(|device| device.poll_ready(cx).is_pending())
+            && self.alarm.poll_until(deadline, cx).is_pending();
+        is_quiet.then_some(Poll::Pending)
+    }
+
+    fn deadline(&self) -> Instant {
         let retry = self.queues.is_starved().then(|| self.now + Duration::from_millis(1));
         let phase = match self.phase {
             Phase::Lingering { until } | Phase::Leaving { until } => Some(until),
@@ -156,7 +172,7 @@ impl State {
 
     /// With `before_sleep`, publishers are asked to ring from now on.
     #[inline]
-    pub fn turn(&mut self, before_sleep: bool) -> bool {
+    fn turn(&mut self, before_sleep: bool) -> bool {
         let mut busy = self.obey_commands() | self.answer_bells() | self.collect(before_sleep);
         if busy {
             // What was just published should not wait behind a poll, which may be a system call.
@@ -336,7 +352,7 @@ impl State {
         }
     }
 
-    pub fn share_counters(&self) {
+    fn share_counters(&self) {
         *lock(&self.hub.counters) = self.node.counters();
     }
 

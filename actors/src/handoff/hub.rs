@@ -4,7 +4,6 @@ use std::net::SocketAddr;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::sync::{Arc, Mutex};
 use std::task::Waker;
-use std::thread::ThreadId;
 
 use async_broadcast::{InactiveReceiver, Receiver, Sender};
 use crossbeam_queue::{ArrayQueue, SegQueue};
@@ -55,8 +54,6 @@ pub struct Hub {
     pub settings: Settings,
     pub pool: Pool,
     pub fabric: &'static str,
-    /// Where the engine runs. Blocking there would wait for ever.
-    pub thread: ThreadId,
     pub(crate) address: Mutex<Option<SocketAddr>>,
     pub(crate) counters: Mutex<Counters>,
     pub(crate) audiences: DashMap<StreamId, Vec<Audience>>,
@@ -83,7 +80,6 @@ impl Hub {
             settings,
             pool,
             fabric,
-            thread: std::thread::current().id(),
             address: Mutex::default(),
             counters: Mutex::default(),
             audiences: DashMap::new(),

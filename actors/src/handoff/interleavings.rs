@@ -33,7 +33,7 @@ fn hub() -> Arc<Hub> {
         receive_window: 0,
         receive_budget: 0,
     };
-    Hub::new(settings, Pool::new(0).unwrap(), "none")
+    Hub::new(settings, Pool::new(0, Default::default()).unwrap(), "none")
 }
 
 #[test]

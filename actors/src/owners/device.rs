@@ -1,17 +1,17 @@
-//! Owns the device, and runs the engine: a turn at a time while there is work, else asleep.
+//! Owns the device. Unless the application drives the engine, it runs that too: a turn at a time
+//! while there is work, else asleep.
 
 use std::cell::Cell;
 use std::pin::Pin;
 use std::rc::Rc;
-use std::task::{self, Poll};
+use std::task::{self, Poll, ready};
 use std::time::Instant;
 
 use actix::{Actor, ActorContext, ActorFuture, AsyncContext, Context, Handler, Message};
-use fabricast_fabric::{Alarm, Device};
+use fabricast_fabric::Device;
 
 use super::Tether;
-use crate::Engine;
-use crate::engine::State;
+use crate::{Engine, Idle};
 
 /// A device is not `Send`, as all in a mailbox must be.
 pub type Hatch = Rc<Cell<Option<Rc<dyn Device>>>>;
@@ -21,8 +21,7 @@ pub struct DeviceActor {
     device: Option<Rc<dyn Device>>,
     hatch: Hatch,
     engine: Engine,
-    alarm: Box<dyn Alarm>,
-    last_busy: Instant,
+    pump: Option<Idle>,
     _tether: Tether,
 }
 
@@ -34,44 +33,35 @@ pub enum DeviceMessage {
 }
 
 impl DeviceActor {
-    pub(super) fn new(engine: &Engine, hatch: Hatch, tether: Tether) -> Self {
-        let (alarm, last_busy) = (engine.clock.alarm(), engine.clock.now());
-        Self { device: None, hatch, engine: engine.clone(), alarm, last_busy, _tether: tether }
-    }
-
-    /// True if the task will be woken by whatever happens next.
-    fn turn_or_sleep(&mut self, state: &mut State, cx: &mut task::Context<'_>) -> bool {
-        let has_spun = state.now() - self.last_busy >= state.spin;
-        if state.turn(has_spun) {
-            self.last_busy = state.now();
-            return false;
-        } else if !has_spun {
-            // Whoever has the next work for us may be waiting for this core.
-            std::thread::yield_now();
-            return false;
-        }
-        state.share_counters();
-        self.engine.hub.wake_on_work(cx.waker())
-            && self.device.as_ref().is_none_or(|device| device.poll_ready(cx).is_pending())
-            && self.alarm.poll_until(state.deadline(), cx).is_pending()
+    pub(super) fn new(engine: &Engine, pump: Option<Idle>, hatch: Hatch, tether: Tether) -> Self {
+        Self { device: None, hatch, engine: engine.clone(), pump, _tether: tether }
     }
 }
 
-struct Pump;
+struct Pump {
+    idle: Idle,
+    last_busy: Instant,
+}
 
 impl ActorFuture<DeviceActor> for Pump {
     type Output = ();
 
     fn poll(
-        self: Pin<&mut Self>,
+        mut self: Pin<&mut Self>,
         actor: &mut DeviceActor,
         _: &mut Context<DeviceActor>,
         cx: &mut task::Context<'_>,
     ) -> Poll<()> {
-        let engine = actor.engine.clone();
-        if !engine.at_present(|state| state.is_stopped() || actor.turn_or_sleep(state, cx)) {
-            cx.waker().wake_by_ref();
+        let engine = &actor.engine;
+        if self.idle.sleeps_after(engine.last_turn() - self.last_busy) {
+            ready!(engine.poll_work(cx));
+            self.last_busy = engine.last_turn();
+        } else if engine.turn() {
+            self.last_busy = engine.last_turn();
+        } else {
+            self.idle.give_way();
         }
+        cx.waker().wake_by_ref();
         Poll::Pending
     }
 }
@@ -80,7 +70,8 @@ impl Actor for DeviceActor {
     type Context = Context<Self>;
 
     fn started(&mut self, ctx: &mut Context<Self>) {
-        ctx.spawn(Pump);
+        let last_busy = self.engine.last_turn();
+        self.pump.map(|idle| ctx.spawn(Pump { idle, last_busy }));
     }
 }
 

@@ -67,7 +67,6 @@ impl SupervisorActor {
         let mut ctx = Context::new();
         let hub = Hub::new(setup.settings.clone(), pool, setup.fabric.name());
         let engine = Engine::new(hub, setup.clock.clone(), ctx.address().recipient());
-        engine.set_spin(setup.spin);
         let device_ctx = Context::new();
         let mut supervisor = Self {
             engine: engine.clone(),
@@ -88,7 +87,8 @@ impl SupervisorActor {
             installed => installed?,
         }
         let tether = Tether { owner: DEVICE_ACTOR, supervisor: ctx.address() };
-        device_ctx.run(DeviceActor::new(&engine, supervisor.hatch.clone(), tether));
+        let (pump, hatch) = (supervisor.setup.pump, supervisor.hatch.clone());
+        device_ctx.run(DeviceActor::new(&engine, pump, hatch, tether));
         let fabric = supervisor.setup.fabric.clone();
         ctx.add_stream(futures_lite::stream::poll_fn(move |cx| fabric.poll_event(cx).map(Some)));
         ctx.run(supervisor);

@@ -9,7 +9,7 @@ use config::{Environment, File, FileFormat, Source, Value};
 
 use super::keys::{KEYS, apply};
 use super::{Config, ConfigError, Fabric};
-use crate::Routing;
+use crate::{Idle, Routing};
 
 const PREFIX: &str = "FABRICAST";
 /// The variable that names the file is no setting.
@@ -92,6 +92,26 @@ impl ConfigBuilder {
     /// The largest message that may be published or received.
     pub fn max_message_size(self, bytes: usize) -> Self {
         self.set("max_message_size", bytes)
+    }
+
+    /// What the broker, and blocking calls, do while there is no work.
+    pub fn idle(self, idle: Idle) -> Self {
+        self.set("idle", format_args!("{idle:?}"))
+    }
+
+    /// Pins the thread that runs the broker to this core.
+    pub fn core(self, core: usize) -> Self {
+        self.set("core", core)
+    }
+
+    /// Whether to touch all of the pool at the start, so that no message waits for a page.
+    pub fn prefault(self, prefault: bool) -> Self {
+        self.set("prefault", prefault)
+    }
+
+    /// Whether to put the pool in huge pages, where the system has any.
+    pub fn huge_pages(self, huge_pages: bool) -> Self {
+        self.set("huge_pages", huge_pages)
     }
 
     /// Reads the layers, and checks every key and value.

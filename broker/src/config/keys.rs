@@ -10,13 +10,14 @@ use fabricast_actors::Port;
 use fabricast_fabric::memory::Pool;
 use fabricast_wire::MAX_PEERS;
 use fabricast_wire::record::MAX_MESSAGE;
+use rustix::thread::CpuSet;
 
 use super::{Config, DEFAULT_PORT, Fabric, TOPIC_GROUPS};
-use crate::{Name, Routing};
+use crate::{Idle, Name, Routing};
 
 type Result<T> = std::result::Result<T, String>;
 
-pub const KEYS: [&str; 13] = [
+pub const KEYS: [&str; 16] = [
     "bind",
     "fabric",
     "cluster",
@@ -29,7 +30,10 @@ pub const KEYS: [&str; 13] = [
     "pool_size",
     "send_buffer",
     "max_message_size",
-    "spin",
+    "idle",
+    "core",
+    "prefault",
+    "huge_pages",
 ];
 
 pub fn apply(config: &mut Config, key: &str, text: &str) -> Result<()> {
@@ -47,7 +51,10 @@ pub fn apply(config: &mut Config, key: &str, text: &str) -> Result<()> {
         "pool_size" => config.pool_size = Some(size(text, Pool::MIN_SIZE..=64 << 30)?),
         "send_buffer" => config.send_buffer = size(text, 64 << 10..=1 << 30)?,
         "max_message_size" => config.max_message_size = size(text, 1..=MAX_MESSAGE)?,
-        "spin" => config.spin = time(text, Duration::ZERO..=HOUR)?,
+        "idle" => config.idle = choice(text, [Idle::Sleep, Idle::Adaptive, Idle::Spin])?,
+        "core" => config.core = Some(core(text)?),
+        "prefault" => config.paging.prefault = choice(text, [true, false])?,
+        "huge_pages" => config.paging.huge = choice(text, [true, false])?,
         _ => return Err("is for no setting".into()),
     }
     Ok(())
@@ -112,6 +119,11 @@ fn group(text: &str) -> Result<Ipv4Addr> {
 
 fn port(text: &str) -> Result<u16> {
     text.parse().ok().filter(|&port| port != 0).ok_or("is not a port from 1 to 65535".into())
+}
+
+fn core(text: &str) -> Result<usize> {
+    let core = text.parse().ok().filter(|&core| core < CpuSet::MAX_CPU);
+    core.ok_or_else(|| format!("is not the number of a core, from 0 to {}", CpuSet::MAX_CPU - 1))
 }
 
 fn name(text: &str) -> Result<Name> {

@@ -11,9 +11,10 @@ use std::time::Duration;
 pub use builder::ConfigBuilder;
 use fabricast_actors::{Port, Setup};
 use fabricast_fabric::Clock;
+use fabricast_fabric::memory::Paging;
 use fabricast_wire::{NodeId, Settings};
 
-use crate::{Name, Routing};
+use crate::{Idle, Name, Routing};
 
 const DEFAULT_PORT: u16 = 7643;
 const TOPIC_GROUPS: u8 = 16;
@@ -41,7 +42,9 @@ pub struct Config {
     pub(crate) address: IpAddr,
     pub(crate) fabric: Fabric,
     pub(crate) multicast_port: u16,
-    pub(crate) spin: Duration,
+    pub(crate) idle: Idle,
+    pub(crate) core: Option<usize>,
+    paging: Paging,
     port: Port,
     cluster: Name,
     pub(crate) name: Option<Name>,
@@ -60,7 +63,9 @@ impl Default for Config {
             address: Ipv4Addr::LOCALHOST.into(),
             fabric: Fabric::Auto,
             multicast_port: 7644,
-            spin: Duration::from_micros(50),
+            idle: Idle::Adaptive,
+            core: None,
+            paging: Paging::default(),
             port: Port::Preferred(DEFAULT_PORT),
             cluster: Name::lossy("default"),
             name: None,
@@ -86,6 +91,11 @@ impl Config {
         ConfigBuilder::default()
     }
 
+    /// The local address that the broker binds to.
+    pub fn address(&self) -> IpAddr {
+        self.address
+    }
+
     /// The largest message that may be published or received.
     pub fn max_message_size(&self) -> usize {
         self.max_message_size
@@ -96,6 +106,7 @@ impl Config {
         node: NodeId,
         fabric: Rc<dyn fabricast_fabric::Fabric>,
         clock: Rc<dyn Clock>,
+        pump: Option<Idle>,
     ) -> Setup {
         let settings = Settings {
             node,
@@ -117,7 +128,8 @@ impl Config {
             clock,
             port: self.port,
             pool_size: self.pool_size,
-            spin: self.spin,
+            paging: self.paging,
+            pump,
         }
     }
 }

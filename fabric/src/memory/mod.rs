@@ -4,8 +4,10 @@
 
 #[allow(unsafe_code)]
 mod block;
+mod paging;
 mod pool;
 
 pub use block::{Appender, Block, Buffer, Bytes, Follower};
 pub use fabricast_wire::Payload;
+pub use paging::Paging;
 pub use pool::{Carver, Pool};

@@ -4,8 +4,8 @@ use std::ops::Range;
 use std::sync::{Arc, OnceLock, Weak};
 
 use crossbeam_queue::ArrayQueue;
-use memmap2::MmapMut;
 
+use super::Paging;
 use super::block::{Block, Buffer, Bytes, Storage};
 use crate::Result;
 use crate::error::Doing;
@@ -58,14 +58,15 @@ impl Pool {
     pub const MIN_SIZE: usize = 1 << 20;
 
     /// `size` is rounded down to whole blocks.
-    pub fn new(size: usize) -> Result<Self> {
+    pub fn new(size: usize, paging: Paging) -> Result<Self> {
         let size = size.max(Self::MIN_SIZE);
         let block_size = (size / 256).next_power_of_two().clamp(64 << 10, 256 << 10);
         let blocks = size / block_size;
-        let mapping = MmapMut::map_anon(blocks * block_size).doing("map `pool_size` bytes")?;
+        let mapping = paging.map(blocks * block_size).doing("map `pool_size` bytes")?;
         let start = mapping.as_ptr().expose_provenance();
         let registered = Shelf::new(blocks);
         Storage::divide(mapping.into(), block_size, Arc::downgrade(&registered))
+            .take(blocks)
             .for_each(|storage| registered.put(storage));
         let addresses = start..start + blocks * block_size;
         Ok(Self(Arc::new(Shelves { addresses, block_size, registered, heap: Default::default() })))
@@ -159,7 +160,7 @@ mod tests {
     use crate::memory::Payload;
 
     fn smallest_pool() -> Pool {
-        Pool::new(Pool::MIN_SIZE).unwrap()
+        Pool::new(Pool::MIN_SIZE, Default::default()).unwrap()
     }
 
     #[test]

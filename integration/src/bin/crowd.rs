@@ -12,7 +12,7 @@ fn main() -> Result<()> {
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
     tokio::task::LocalSet::new().block_on(&runtime, async {
         let fabric = fabricast_fabric::verbs(address)?;
-        let device = fabric.open(Token(0), &Pool::new(Pool::MIN_SIZE)?)?;
+        let device = fabric.open(Token(0), &Pool::new(Pool::MIN_SIZE, Default::default())?)?;
         let mut members = Vec::new();
         for token in 1..1000 {
             let member = device.multicast(Token(token))?;

@@ -56,7 +56,7 @@ fn take_first<T>(list: &mut Vec<T>, wanted: impl Fn(&T) -> bool) -> Option<T> {
 impl Rig {
     fn new(fabric: Rc<dyn Fabric>) -> Self {
         static RIGS: AtomicU8 = AtomicU8::new(0);
-        let pool = Pool::new(4 << 20).unwrap();
+        let pool = Pool::new(4 << 20, Default::default()).unwrap();
         Self {
             device: fabric.open(Token(0), &pool).unwrap(),
             fabric,

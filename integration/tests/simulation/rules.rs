@@ -19,7 +19,8 @@ struct Bench {
 
 impl Bench {
     fn new() -> Self {
-        let (simulation, pool) = (Simulation::new(1), Pool::new(Pool::MIN_SIZE).unwrap());
+        let (simulation, pool) =
+            (Simulation::new(1), Pool::new(Pool::MIN_SIZE, Default::default()).unwrap());
         let device = simulation.add_host(Nic::default()).fabric().open(Token(0), &pool).unwrap();
         Self { simulation, pool, multicast: device.multicast(Token(1)).unwrap(), device }
     }
@@ -101,7 +102,9 @@ fn inline_data_must_fit_what_was_granted() {
 #[should_panic(expected = "its key does not cover")]
 fn memory_must_be_registered_with_this_device() {
     let bench = Bench::new();
-    bench.post(bench.datagram(Pool::new(Pool::MIN_SIZE).unwrap().registered(), 1));
+    bench.post(
+        bench.datagram(Pool::new(Pool::MIN_SIZE, Default::default()).unwrap().registered(), 1),
+    );
 }
 
 #[test]

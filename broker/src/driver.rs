@@ -1,0 +1,132 @@
+//! A broker that runs when it is called.
+
+use std::future::poll_fn;
+use std::pin::{Pin, pin};
+use std::task::{Context, Poll, Waker};
+use std::time::{Duration, Instant};
+use std::{fmt, thread};
+
+use fabricast_actors::Engine;
+use tokio::runtime::{Builder, Handle, Runtime};
+use tokio::task::LocalSet;
+
+use crate::{Config, Error, Idle};
+
+/// How often a driver that does not sleep lets the actors handle control work.
+const CONTROL_INTERVAL: Duration = Duration::from_millis(1);
+
+/// Runs an [inline](crate::Broker::inline) broker on the caller's thread. Dropping it shuts the
+/// broker down.
+///
+/// ```
+/// let (broker, mut driver) = fabricast::Broker::inline(Default::default())?;
+/// let mut subscriber = broker.subscribe::<[u8]>("orders")?;
+/// broker.publisher::<[u8]>("orders")?.try_publish(b"buy")?;
+/// let order = loop {
+///     driver.poll();
+///     if let Some(order) = subscriber.try_recv()? {
+///         break order;
+///     }
+/// };
+/// assert_eq!(&*order, b"buy");
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
+pub struct Driver {
+    pub(crate) engine: Engine,
+    idle: Idle,
+    control_at: Instant,
+    actors: LocalSet,
+    runtime: Runtime,
+}
+
+impl Driver {
+    pub(crate) fn start(
+        config: &Config,
+        start_engine: impl FnOnce() -> Result<Engine, Error>,
+    ) -> Result<Self, Error> {
+        if Handle::try_current().is_ok() {
+            return Err(Error::InRuntime);
+        }
+        let runtime = Builder::new_current_thread().enable_all().build().map_err(Error::Thread)?;
+        let actors = LocalSet::new();
+        let engine = actors.block_on(&runtime, async { start_engine() })?;
+        Ok(Self { control_at: engine.last_turn(), engine, idle: config.idle, actors, runtime })
+    }
+
+    /// Sends what has been published and receives what has come, without waiting. True if there was
+    /// any work. A node that is not polled for the peer timeout is evicted.
+    #[inline]
+    pub fn poll(&mut self) -> bool {
+        let busy = self.engine.turn();
+        if self.engine.last_turn() >= self.control_at {
+            self.run_actors();
+        }
+        busy
+    }
+
+    #[cold]
+    fn run_actors(&mut self) {
+        self.actors.block_on(&self.runtime, tokio::task::yield_now());
+        self.control_at = self.engine.last_turn() + CONTROL_INTERVAL;
+    }
+
+    /// Runs the broker until the future is done. With no work, it does what `idle` says.
+    #[inline]
+    pub fn block_on<T>(&mut self, future: impl Future<Output = T>) -> T {
+        self.block_for(Duration::MAX, future).expect("there is no timeout")
+    }
+
+    /// Like [`block_on`](Self::block_on), but gives up with `None` after `timeout`.
+    #[inline]
+    pub fn block_for<T>(
+        &mut self,
+        timeout: Duration,
+        future: impl Future<Output = T>,
+    ) -> Option<T> {
+        let runtime = self.runtime.handle().clone();
+        let _for_the_futures_timers = runtime.enter();
+        let (mut future, mut times) = (pin!(future), None);
+        loop {
+            let mut unwakeable = Context::from_waker(Waker::noop());
+            if let Poll::Ready(output) = future.as_mut().poll(&mut unwakeable) {
+                return Some(output);
+            }
+            let (busy, now) = (self.poll(), self.engine.last_turn());
+            let (start, last_busy) = times.get_or_insert((now, now));
+            let left = timeout.checked_sub(now - *start)?;
+            if busy {
+                *last_busy = now;
+            } else if !self.idle.sleeps_after(now - *last_busy) {
+                self.idle.give_way();
+            } else if let Some(output) = self.sleep(left, future.as_mut()) {
+                return Some(output);
+            } else {
+                *last_busy = self.engine.last_turn();
+            }
+        }
+    }
+
+    /// Until the future is done, the broker has had work, or the time is up.
+    fn sleep<F: Future>(&mut self, most: Duration, mut future: Pin<&mut F>) -> Option<F::Output> {
+        let woken = poll_fn(|cx| match future.as_mut().poll(cx) {
+            Poll::Ready(output) => Poll::Ready(Some(output)),
+            Poll::Pending => self.engine.poll_work(cx).map(|()| None),
+        });
+        self.actors.block_on(&self.runtime, tokio::time::timeout(most, woken)).ok()?
+    }
+}
+
+impl Drop for Driver {
+    fn drop(&mut self) {
+        if !thread::panicking() {
+            self.engine.hub.shut_down();
+            self.block_on(self.engine.hub.stopped());
+        }
+    }
+}
+
+impl fmt::Debug for Driver {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Driver").finish_non_exhaustive()
+    }
+}
