@@ -1,5 +1,5 @@
 #!/bin/bash
-# Installs what is needed on Debian or Ubuntu, and runs the demo or the tests.
+# Installs what is needed on Debian or Ubuntu, and runs the demo, the tests or the benchmark.
 set -euo pipefail
 cd "$(dirname "$0")"
 
@@ -9,6 +9,7 @@ usage() {
 ./x demo --rdma   the same on Soft-RoCE, in four virtual machines
 ./x test          lints, each feature set, and every test
 ./x test ARGS     only `cargo test ARGS`, with the lab: ./x test --test delivery
+./x bench [ARGS]  Fabricast beside its peers, in about 40 minutes; see --help
 ./x sim SEED      replay one run of the simulator, with all that happens
 ./x sim FIRST N   run N seeds
 
@@ -109,7 +110,9 @@ run_tests() {
     [ -z "${CI:-}" ] || exit 1
   fi
   step "tests"
+  install valgrind
   cargo build --workspace "${features[@]}"
+  cargo build --release -p fabricast-integration --bin cost "${features[@]}"
   [[ " $* " == *" -- "* ]] || selection+=(--)
   cargo test --workspace --no-fail-fast "${features[@]}" "${selection[@]}" "${harness[@]}"
   [ -n "$has_lab" ] || no_lab
@@ -126,12 +129,23 @@ demo() {
   "${isolate[@]}" "$target/release/demo" "$@"
 }
 
+bench() {
+  choose_binding
+  prepare_lab || { no_lab; exit 1; }
+  install valgrind ucx-utils libbsd-dev uuid-dev libzmq3-dev python3-venv
+  [ -e "$target/release/nats-server" ] || update_lists
+  integration/peers/build "$target"
+  cargo build --release -p fabricast-cli -p fabricast-integration "${features[@]}"
+  integration/isolate "$target/release/bench" "$@"
+}
+
 simulate() {
   install build-essential
   cargo run -q -p fabricast-integration --no-default-features --bin sim -- "$@"
 }
 
 case ${1:-} in
+  bench) shift; bench "$@" ;;
   demo) shift; demo "$@" ;;
   sim) shift; simulate "$@" ;;
   test) shift; run_tests "$@" ;;

@@ -2,19 +2,18 @@
 
 use std::num::NonZeroUsize;
 
-use fabricast_actors::{Draft, OutOfMemory};
 use rkyv::api::high::{HighSerializer, HighValidator};
 use rkyv::bytecheck::CheckBytes;
-use rkyv::rancor::{BoxedError, Source};
+use rkyv::rancor::{BoxedError, Failure, Source};
 use rkyv::ser::allocator::{Arena, ArenaHandle};
 use rkyv::ser::{Positional, Writer};
 use rkyv::validation::Validator;
 use rkyv::validation::archive::ArchiveValidator;
 use rkyv::validation::shared::SharedValidator;
-use rkyv::{Archive, Serialize};
+use rkyv::{Archive, Portable, Serialize};
 
 use crate::sample::View;
-use crate::{Description, PublishError, Schema, TypeTag};
+use crate::{Description, Schema, TypeTag};
 
 /// How deeply the pointers of a received archive may nest.
 pub const MAX_DEPTH: usize = 256;
@@ -96,34 +95,37 @@ where
 
 impl<T: Archive + Schema> Decode for T
 where
-    <T as Archive>::Archived: for<'a> CheckBytes<HighValidator<'a, BoxedError>>,
+    <T as Archive>::Archived: Checked<Failure> + Checked<BoxedError>,
 {
     #[inline]
     fn validate(bytes: &[u8]) -> Result<&<T as Archive>::Archived, BoxedError> {
-        let archive = ArchiveValidator::with_max_depth(bytes, NonZeroUsize::new(MAX_DEPTH + 2));
-        rkyv::api::access_with_context(bytes, &mut Validator::new(archive, SharedValidator::new()))
+        // A check that gives no reasons is much shorter.
+        access(bytes).or_else(|Failure| access_with_reason(bytes))
     }
 }
 
-/// Serializes into a publisher's block, and moves to a larger one if the message outgrows it.
+#[doc(hidden)]
+pub trait Checked<E>: Portable + for<'a> CheckBytes<HighValidator<'a, E>> {}
+impl<T: Portable + for<'a> CheckBytes<HighValidator<'a, E>>, E> Checked<E> for T {}
+
+#[inline]
+fn access<T: Checked<E>, E: Source>(bytes: &[u8]) -> Result<&T, E> {
+    let archive = ArchiveValidator::with_max_depth(bytes, NonZeroUsize::new(MAX_DEPTH + 2));
+    rkyv::api::access_with_context(bytes, &mut Validator::new(archive, SharedValidator::new()))
+}
+
+#[cold]
+#[inline(never)]
+fn access_with_reason<T: Checked<BoxedError>>(bytes: &[u8]) -> Result<&T, BoxedError> {
+    access(bytes)
+}
+
+/// Serializes into a publisher's block. Of a message that outgrows it, it only learns the length.
 #[doc(hidden)]
 pub struct DraftWriter<'a> {
-    pub(crate) draft: Draft<'a>,
+    pub(crate) room: &'a mut [u8],
     pub(crate) len: usize,
     pub(crate) limit: usize,
-    pub(crate) refusal: Option<PublishError>,
-}
-
-impl DraftWriter<'_> {
-    #[cold]
-    fn grow(&mut self, end: usize) -> Result<(), PublishError> {
-        if end > self.limit {
-            return Err(PublishError::TooLarge { limit: self.limit });
-        }
-        // More is likely to follow a part that is not the first. Untouched pages cost nothing.
-        let wanted = if self.len == 0 { end } else { (end + self.len).min(self.limit) };
-        self.draft.reserve(wanted, self.len).map_err(|OutOfMemory| PublishError::OutOfMemory)
-    }
 }
 
 impl Positional for DraftWriter<'_> {
@@ -136,15 +138,18 @@ impl Positional for DraftWriter<'_> {
 impl Writer<BoxedError> for DraftWriter<'_> {
     #[inline]
     fn write(&mut self, bytes: &[u8]) -> Result<(), BoxedError> {
-        let end = self.len + bytes.len();
-        if end > self.draft.room().len()
-            && let Err(refusal) = self.grow(end)
-        {
-            self.refusal = Some(refusal);
-            return Err(BoxedError::new(std::fmt::Error));
+        let start = self.len;
+        self.len += bytes.len();
+        match self.room.get_mut(start..self.len) {
+            Some(place) => place.copy_from_slice(bytes),
+            None if self.len > self.limit => return Err(give_up()),
+            None => {}
         }
-        self.draft.room()[self.len..end].copy_from_slice(bytes);
-        self.len = end;
         Ok(())
     }
+}
+
+#[cold]
+fn give_up() -> BoxedError {
+    BoxedError::new(std::fmt::Error)
 }

@@ -6,6 +6,7 @@ use std::sync::Arc;
 use std::task::{Context, Poll};
 
 use fabricast_actors::{Draft, OutOfMemory, Outbox};
+use rkyv::rancor::BoxedError;
 use rkyv::ser::allocator::Arena;
 
 use crate::blocking::block_on;
@@ -23,7 +24,7 @@ pub struct Publisher<T: ?Sized> {
     topic: Topic,
     arena: Arena,
     limit: usize,
-    /// The next message is likely to be as long, and is then written without being moved.
+    /// The next message is likely to be as long, and is then serialized only once.
     last_len: usize,
     /// The offset that a flush was last asked for.
     flushed_to: u64,
@@ -42,8 +43,7 @@ impl<T: Encode + ?Sized> Publisher<T> {
     /// Publishes a message, or fails with [`PublishError::Full`].
     #[inline]
     pub fn try_publish(&mut self, message: &T) -> Result<()> {
-        self.has_room()?.then_some(()).ok_or(PublishError::Full)?;
-        self.write(message)
+        if self.has_room()? { self.write(message) } else { Err(PublishError::Full) }
     }
 
     /// Like [`publish`](Self::publish), but blocks the thread.
@@ -55,20 +55,28 @@ impl<T: Encode + ?Sized> Publisher<T> {
 
     #[inline]
     fn write(&mut self, message: &T) -> Result<()> {
-        let mut draft = self.outbox.draft();
-        draft.reserve(self.last_len, 0).map_err(|OutOfMemory| PublishError::OutOfMemory)?;
-        let mut writer = DraftWriter { draft, len: 0, limit: self.limit, refusal: None };
-        if let Err(error) = message.encode(&mut writer, &mut self.arena) {
-            return Err(writer
-                .refusal
-                .unwrap_or_else(|| PublishError::Serialize(error.to_string())));
-        } else if writer.len > self.limit {
-            return Err(PublishError::TooLarge { limit: self.limit });
+        let (mut draft, limit) = (self.outbox.draft(), self.limit);
+        loop {
+            let room =
+                draft.reserve(self.last_len).map_err(|OutOfMemory| PublishError::OutOfMemory)?;
+            let mut writer = DraftWriter { room, len: 0, limit };
+            let (encoded, len) = (message.encode(&mut writer, &mut self.arena), writer.len);
+            if len > limit {
+                return Err(PublishError::TooLarge { limit });
+            }
+            encoded.map_err(unserializable)?;
+            self.last_len = len;
+            if len <= writer.room.len() {
+                draft.commit(len);
+                return Ok(());
+            }
         }
-        self.last_len = writer.len;
-        writer.draft.commit(writer.len);
-        Ok(())
     }
+}
+
+#[cold]
+fn unserializable(error: BoxedError) -> PublishError {
+    PublishError::Serialize(error.to_string())
 }
 
 impl Publisher<[u8]> {
@@ -81,8 +89,7 @@ impl Publisher<[u8]> {
     /// Lends `len` zeroed bytes, or fails with [`PublishError::Full`].
     #[inline]
     pub fn try_loan(&mut self, len: usize) -> Result<Loan<'_>> {
-        self.has_room()?.then_some(()).ok_or(PublishError::Full)?;
-        self.lend(len)
+        if self.has_room()? { self.lend(len) } else { Err(PublishError::Full) }
     }
 
     /// Like [`loan`](Self::loan), but blocks the thread.
@@ -98,9 +105,8 @@ impl Publisher<[u8]> {
             return Err(PublishError::TooLarge { limit: self.limit });
         }
         let mut draft = self.outbox.draft();
-        draft.reserve(len, 0).map_err(|OutOfMemory| PublishError::OutOfMemory)?;
         // The block held other topics' messages.
-        draft.room()[..len].fill(0);
+        draft.reserve(len).map_err(|OutOfMemory| PublishError::OutOfMemory)?[..len].fill(0);
         Ok(Loan { draft, len })
     }
 }

@@ -92,14 +92,17 @@ pub(crate) fn start_engine(
             verbs => verbs?,
         },
     };
-    // From the system, because a forked process would repeat a generator's numbers.
-    let mut random = [0; 8];
-    rustix::rand::getrandom(&mut random, rustix::rand::GetRandomFlags::empty())
-        .map_err(|error| Error::Thread(error.into()))?;
-    let node = NodeId(u64::from_ne_bytes(random).max(1));
-    let setup = config.setup(node, wrap(fabric), Rc::new(SystemClock), pump);
+    let setup = config.setup(random_node()?, wrap(fabric), Rc::new(SystemClock), pump);
     let engine = fabricast_actors::start(&setup)?;
     let hub = &engine.hub;
     tracing::info!(node = %hub.settings.name, fabric = hub.fabric, address = ?hub.address(), "started");
     Ok(engine)
+}
+
+/// From the system, because a forked process would repeat a generator's numbers.
+pub(crate) fn random_node() -> Result<NodeId, Error> {
+    let mut random = [0; 8];
+    rustix::rand::getrandom(&mut random, rustix::rand::GetRandomFlags::empty())
+        .map_err(|error| Error::Thread(error.into()))?;
+    Ok(NodeId(u64::from_ne_bytes(random).max(1)))
 }

@@ -138,28 +138,30 @@ impl<T: Decode + ?Sized> Subscriber<T> {
         Some(Batch { records, feed, cursor, message: PhantomData })
     }
 
-    /// Lets go of a run that has been read. True if there is a message at hand.
     #[inline]
-    fn has_message(&mut self) -> bool {
-        self.run.take_if(|run| run.cursor.offset >= run.records.len());
-        self.run.is_some()
+    fn has_message(&self) -> bool {
+        self.run.as_ref().is_some_and(|run| run.cursor.offset < run.records.len())
     }
 
     #[inline]
     fn try_fill(&mut self) -> Result<(), RecvError> {
-        if !self.has_message()
-            && let Some(post) = self.inbox.try_take()?
-        {
-            self.open(post)?;
-        }
-        Ok(())
+        if self.has_message() { Ok(()) } else { self.try_next_run() }
+    }
+
+    #[inline(never)]
+    fn try_next_run(&mut self) -> Result<(), RecvError> {
+        self.run = None;
+        self.inbox.try_take()?.map_or(Ok(()), |post| self.open(post))
     }
 
     #[inline]
     fn poll_fill(&mut self, cx: &mut Context<'_>) -> Poll<Result<(), RecvError>> {
-        if self.has_message() {
-            return Poll::Ready(Ok(()));
-        }
+        if self.has_message() { Poll::Ready(Ok(())) } else { self.poll_next_run(cx) }
+    }
+
+    #[inline(never)]
+    fn poll_next_run(&mut self, cx: &mut Context<'_>) -> Poll<Result<(), RecvError>> {
+        self.run = None;
         let post = ready!(self.inbox.poll_take(cx))?;
         Poll::Ready(self.open(post))
     }

@@ -21,13 +21,15 @@
 //! ```
 
 use std::ops::Range;
+use std::rc::Rc;
 
 pub use fabricast_fabric::Saboteur;
 pub use fabricast_fabric::sim::{Conditions, Host, Nic, Simulation, Transport};
+use fabricast_fabric::{Clock, Fabric};
 use fabricast_wire::NodeId;
 
 use crate::runner::{self, Running};
-use crate::{Broker, Config, Error, Idle, Name};
+use crate::{Broker, Config, Driver, Error, Idle, Name};
 
 /// Starts a broker on a simulated host, in place of `bind` and `fabric`. A host runs one at a time.
 ///
@@ -46,6 +48,18 @@ pub fn start_with_saboteur(config: Config) -> Result<(Broker, Saboteur), Error> 
     let wrapper = saboteur.clone();
     let running = runner::on_own_thread(config, move |fabric| wrapper.wrap(fabric))?;
     Ok((Broker::new(running), saboteur))
+}
+
+/// Like [`Broker::inline`], on a back end and a clock of the caller's.
+#[doc(hidden)]
+pub fn inline_on(
+    config: &Config,
+    fabric: Rc<dyn Fabric>,
+    clock: Rc<dyn Clock>,
+) -> Result<(Broker, Driver), Error> {
+    let setup = config.setup(runner::random_node()?, fabric, clock, None);
+    let driver = Driver::start(config, || Ok(fabricast_actors::start(&setup)?))?;
+    Ok((Broker::new(Running::here(&driver.engine, config)), driver))
 }
 
 /// Where the broker's registered memory lies. A message that was copied lies elsewhere.

@@ -1,5 +1,6 @@
 //! What the tests, the demo and the benchmark share.
 
+pub mod cost;
 pub mod flow;
 pub mod lab;
 pub mod scenario;

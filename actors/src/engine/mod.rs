@@ -173,14 +173,20 @@ impl State {
     /// With `before_sleep`, publishers are asked to ring from now on.
     #[inline]
     fn turn(&mut self, before_sleep: bool) -> bool {
-        let mut busy = self.obey_commands() | self.answer_bells() | self.collect(before_sleep);
+        let mut busy = self.hub.has_mail();
+        if busy {
+            self.read_mail();
+        }
+        busy |= self.collect(before_sleep);
         if busy {
             // What was just published should not wait behind a poll, which may be a system call.
             self.transmit(true);
         }
         let datagrams_waiting = self.poll_device();
         busy |= self.take_completions();
-        busy |= self.transmit(datagrams_waiting);
+        if self.node.has_work() || self.queues.is_starved() {
+            busy |= self.transmit(datagrams_waiting);
+        }
         self.advance_shutdown() || busy || datagrams_waiting
     }
 
@@ -235,11 +241,19 @@ impl State {
         self.dispatch() || more
     }
 
-    #[inline]
-    fn obey_commands(&mut self) -> bool {
-        let mut busy = false;
+    fn read_mail(&mut self) {
+        self.obey_commands();
+        while let Some(bell) = self.hub.take_bell() {
+            match bell {
+                Bell::Published(stream) => self.publishers.watch(stream),
+                Bell::Consumed(source) => self.give_credit(source),
+            }
+        }
+    }
+
+    #[inline(never)]
+    fn obey_commands(&mut self) {
         while let Some(command) = self.hub.take_command() {
-            busy = true;
             match command {
                 Command::Publish { topic, tag, collector } => {
                     self.add_publisher(topic, tag, collector)
@@ -258,20 +272,6 @@ impl State {
                 Command::Shutdown => {}
             }
         }
-        busy
-    }
-
-    #[inline]
-    fn answer_bells(&mut self) -> bool {
-        let mut busy = false;
-        while let Some(bell) = self.hub.take_bell() {
-            busy = true;
-            match bell {
-                Bell::Published(stream) => self.publishers.watch(stream),
-                Bell::Consumed(source) => self.give_credit(source),
-            }
-        }
-        busy
     }
 
     fn give_credit(&mut self, source: Source) {
@@ -282,13 +282,18 @@ impl State {
 
     #[inline]
     fn dispatch(&mut self) -> bool {
-        let mut any = false;
+        let any = self.node.has_output();
+        if any {
+            self.carry_out_all();
+        }
+        any
+    }
+
+    fn carry_out_all(&mut self) {
         while let Some(output) = self.node.take_output() {
-            any = true;
             self.carry_out(output);
         }
         self.subscribers.announce();
-        any
     }
 
     #[inline]

@@ -120,7 +120,9 @@ impl State {
             (publication.quiet_turns, busy) = (0, true);
             publication.list_as_holding(&mut self.publishers.holding);
             // A subscriber made before these were written must get them.
-            self.obey_commands();
+            if self.hub.has_commands() {
+                self.obey_commands();
+            }
             self.node.publish(stream, records, count);
         }
         if close {

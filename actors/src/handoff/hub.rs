@@ -155,17 +155,23 @@ impl Hub {
 
     #[inline]
     pub(crate) fn take_command(&self) -> Option<Command> {
-        if self.commands.is_empty() { None } else { self.commands.pop() }
+        self.commands.pop()
     }
 
     #[inline]
     pub(crate) fn take_bell(&self) -> Option<Bell> {
-        if self.has_bells() { self.bells.pop().or_else(|| self.more_bells.pop()) } else { None }
+        self.bells.pop().or_else(|| self.more_bells.pop())
     }
 
     #[inline]
-    fn has_bells(&self) -> bool {
-        !self.bells.is_empty() || !self.more_bells.is_empty()
+    pub(crate) fn has_commands(&self) -> bool {
+        !self.commands.is_empty()
+    }
+
+    /// Whether there is a command or a bell.
+    #[inline]
+    pub(crate) fn has_mail(&self) -> bool {
+        self.has_commands() || !self.bells.is_empty() || !self.more_bells.is_empty()
     }
 
     pub(crate) fn wake_engine(&self) {
@@ -175,7 +181,7 @@ impl Hub {
     /// False if there is work already.
     pub(crate) fn wake_on_work(&self, waker: &Waker) -> bool {
         self.engine.register(waker);
-        self.commands.is_empty() && !self.has_bells()
+        !self.has_mail()
     }
 
     pub(crate) fn report(&self, event: Event) {

@@ -88,8 +88,7 @@ fn an_engine_that_sleeps_and_reclaims_blocks_collects_every_message_before_the_c
                     if outbox.has_room() { Poll::Ready(()) } else { Poll::Pending }
                 }));
                 let mut draft = outbox.draft();
-                draft.reserve(len, 0).unwrap();
-                draft.room()[..len].fill(number as u8);
+                draft.reserve(len).unwrap()[..len].fill(number as u8);
                 draft.commit(len);
             }
         });

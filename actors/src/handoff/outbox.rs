@@ -1,5 +1,6 @@
 //! From one publisher to the engine. Messages are written once, into the blocks that are sent.
 
+use std::mem::ManuallyDrop;
 use std::sync::atomic::Ordering;
 use std::sync::{Arc, Mutex, MutexGuard};
 use std::task::Waker;
@@ -153,7 +154,19 @@ impl Outbox {
 
     #[inline]
     pub fn draft(&mut self) -> Draft<'_> {
-        Draft { appender: self.shared.appender.take(), outbox: self }
+        Draft { appender: ManuallyDrop::new(self.shared.appender.take()), outbox: self }
+    }
+
+    #[cold]
+    fn next_block(&mut self, len: usize, filled_one: bool) -> Result<Appender, OutOfMemory> {
+        let (pool, needed) = (&self.hub.pool, START + record::size(len));
+        let doubled = if filled_one { self.block_size * 2 } else { FIRST_BLOCK };
+        self.block_size = doubled.max(needed).min(pool.block_size());
+        let size = self.block_size.max(needed);
+        let block = if size < REGISTERED_FROM { pool.heap(size) } else { pool.spare_or_heap(size) };
+        let (appender, follower) = block.ok_or(OutOfMemory)?.into_log(START as u32);
+        self.blocks.push(follower);
+        Ok(appender)
     }
 
     pub fn request_flush(&self) {
@@ -170,8 +183,14 @@ impl Outbox {
     fn notify(&self) {
         // Pairs with the fence in `Collector::unwatch`.
         fence(Ordering::SeqCst);
-        let watched = &self.shared.watched;
-        if !watched.load(Ordering::Relaxed) && !watched.swap(true, Ordering::Relaxed) {
+        if !self.shared.watched.load(Ordering::Relaxed) {
+            self.ring();
+        }
+    }
+
+    #[cold]
+    fn ring(&self) {
+        if !self.shared.watched.swap(true, Ordering::Relaxed) {
             self.hub.ring(Bell::Published(self.stream));
         }
     }
@@ -186,7 +205,8 @@ impl Drop for Outbox {
 /// One message being written. Dropping it publishes nothing.
 pub struct Draft<'a> {
     outbox: &'a mut Outbox,
-    appender: Option<Appender>,
+    /// It always goes back to the outbox.
+    appender: ManuallyDrop<Option<Appender>>,
 }
 
 impl Draft<'_> {
@@ -204,31 +224,19 @@ impl Draft<'_> {
         self.appender.as_ref().map_or(&[], |appender| &appender.peek()[HEADER..][..len])
     }
 
-    /// Makes room for a message of `len` bytes, keeping the first `written`.
+    /// Gives room for at least `len` bytes.
     #[inline]
-    pub fn reserve(&mut self, len: usize, written: usize) -> Result<(), OutOfMemory> {
-        if self.room().len() >= len.max(1) { Ok(()) } else { self.move_on(len, written) }
-    }
-
-    #[cold]
-    fn move_on(&mut self, len: usize, written: usize) -> Result<(), OutOfMemory> {
-        let (outbox, needed) = (&mut *self.outbox, START + record::size(len));
-        let pool = &outbox.hub.pool;
-        let doubled = if self.appender.is_some() { outbox.block_size * 2 } else { FIRST_BLOCK };
-        outbox.block_size = doubled.max(needed).min(pool.block_size());
-        let size = outbox.block_size.max(needed);
-        let block = if size < REGISTERED_FROM { pool.heap(size) } else { pool.spare_or_heap(size) };
-        let (mut appender, follower) = block.ok_or(OutOfMemory)?.into_log(START as u32);
-        outbox.blocks.push(follower);
-        appender.spare()[HEADER..][..written].copy_from_slice(&self.room()[..written]);
-        self.appender = Some(appender);
-        Ok(())
+    pub fn reserve(&mut self, len: usize) -> Result<&mut [u8], OutOfMemory> {
+        if self.room().len() < len.max(1) {
+            *self.appender = Some(self.outbox.next_block(len, self.appender.is_some())?);
+        }
+        Ok(self.room())
     }
 
     /// Publishes the first `len` bytes of the room.
-    #[inline]
+    #[inline(always)]
     pub fn commit(mut self, len: usize) {
-        let Some(appender) = &mut self.appender else { return };
+        let Some(appender) = &mut *self.appender else { return };
         let header = Header { len, kind: MESSAGE };
         header.enclose(appender.spare());
         appender.commit(header.size());
@@ -237,7 +245,7 @@ impl Draft<'_> {
 }
 
 impl Drop for Draft<'_> {
-    #[inline]
+    #[inline(always)]
     fn drop(&mut self) {
         self.outbox.shared.appender.store(self.appender.take());
         self.outbox.notify();

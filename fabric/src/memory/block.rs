@@ -303,6 +303,7 @@ impl Appender {
 }
 
 impl Drop for Appender {
+    #[cold]
     fn drop(&mut self) {
         self.0.progress.fetch_or(CLOSED, Ordering::Release);
     }

@@ -119,6 +119,11 @@ impl Host {
         })
     }
 
+    /// Has `runner` call this host's tasks, so that a profiler can tell them from other hosts'.
+    pub fn run_tasks_through(&self, runner: fn(&mut dyn FnMut())) {
+        self.simulation.processes.borrow_mut()[self.index].runner = runner;
+    }
+
     /// Starts a task. If it panics, so does the simulation.
     pub fn spawn(&self, task: impl Future<Output = ()> + 'static) {
         let (world, index) = (self.simulation.world.clone(), self.index);

@@ -30,6 +30,7 @@ const LONGEST_INSTANT: usize = 2_000_000;
 struct Process {
     tasks: Option<LocalSet>,
     waker: Waker,
+    runner: fn(&mut dyn FnMut()),
 }
 
 struct Ready(usize, Arc<SegQueue<usize>>);
@@ -67,7 +68,11 @@ impl Simulation {
     pub fn add_host(&self, nic: Nic) -> Host {
         let index = self.world.borrow_mut().add_host(nic);
         let waker = Arc::new(Ready(index, self.ready.clone())).into();
-        self.processes.borrow_mut().push(Process { tasks: Some(LocalSet::new()), waker });
+        self.processes.borrow_mut().push(Process {
+            tasks: Some(LocalSet::new()),
+            waker,
+            runner: |run| run(),
+        });
         Host { simulation: self.clone(), index }
     }
 
@@ -118,8 +123,9 @@ impl Simulation {
             polls += 1;
             assert!(polls < LONGEST_INSTANT, "host {index} is busy for ever at {:?}", self.now());
             if !self.world.borrow().hosts[index].frozen {
+                let runner = self.processes.borrow()[index].runner;
                 self.with_tasks(index, |tasks, waker| {
-                    let _all_done = Pin::new(tasks).poll(&mut Context::from_waker(waker));
+                    runner(&mut || _ = Pin::new(&mut *tasks).poll(&mut Context::from_waker(waker)));
                 });
             }
         }

@@ -1,6 +1,6 @@
 //! One epoll set, which stands in for a completion queue.
 
-use std::cell::RefCell;
+use std::cell::{Cell, RefCell};
 use std::mem::MaybeUninit;
 use std::net::{IpAddr, SocketAddr};
 use std::os::fd::{AsFd, OwnedFd};
@@ -19,6 +19,10 @@ use crate::memory::{Block, Bytes, Pool};
 use crate::{Completion, Device, Error, Exposed, Link, Listener, Multicast, Result, Token};
 
 const EVENTS_PER_POLL: usize = 32;
+/// A socket that alone was ready this often in a row is read without asking epoll first, which
+/// saves a system call between a packet's arrival and its delivery.
+const STREAK: u32 = 4;
+const DIRECT_READS: u32 = 15;
 
 /// A socket in the set.
 pub trait Endpoint {
@@ -79,12 +83,43 @@ impl Sockets {
     }
 }
 
-pub struct SocketDevice(Rc<Sockets>);
+#[derive(Default)]
+struct Favourite {
+    token: Cell<Option<Token>>,
+    streak: Cell<u32>,
+    /// Until epoll is asked again.
+    reads_left: Cell<u32>,
+}
+
+impl Favourite {
+    fn observe(&self, ready: &[epoll::Event]) {
+        let alone = match ready {
+            [] => None,
+            [one] if { one.flags } == epoll::EventFlags::IN => Some(Some(Token(one.data.u64()))),
+            _ => Some(None),
+        };
+        if let Some(token) = alone {
+            let is_same = self.token.replace(token) == token;
+            self.streak.update(|streak| if is_same { STREAK.min(streak + 1) } else { 0 });
+        }
+        self.reads_left.set(if self.streak.get() == STREAK { DIRECT_READS } else { 0 });
+    }
+
+    fn take_turn(&self) -> Option<Token> {
+        self.reads_left.set(self.reads_left.get().checked_sub(1)?);
+        self.token.get()
+    }
+}
+
+pub struct SocketDevice {
+    sockets: Rc<Sockets>,
+    favourite: Favourite,
+}
 
 impl SocketDevice {
     pub fn open(address: IpAddr, multicast_port: u16, pool: &Pool, events: Events) -> Result<Self> {
         let epoll = epoll::create(epoll::CreateFlags::CLOEXEC).doing("create an epoll set")?;
-        Ok(Self(Rc::new(Sockets {
+        let sockets = Rc::new(Sockets {
             address,
             multicast_port,
             events,
@@ -93,37 +128,33 @@ impl SocketDevice {
             epoll: crate::os::watch_readable(epoll).doing("watch an epoll set")?,
             endpoints: RefCell::default(),
             finished: RefCell::default(),
-        })))
-    }
-}
-
-impl Device for SocketDevice {
-    fn listen(&self, token: Token, port: u16) -> Result<Box<dyn Listener>> {
-        handshake::listen(&self.0, token, port)
+        });
+        Ok(Self { sockets, favourite: Favourite::default() })
     }
 
-    fn connect(&self, token: Token, to: SocketAddr, private_data: &[u8]) -> Result<Rc<dyn Link>> {
-        handshake::connect(&self.0, token, to, private_data)
+    fn read_directly(&self, endpoint: &dyn Endpoint, completions: &mut Vec<Completion>) -> bool {
+        let before = completions.len();
+        let more = endpoint.receive(completions);
+        // A link's packets may have overtaken datagrams, so epoll is asked next.
+        let overtook = !endpoint.is_multicast() && completions.len() > before;
+        if overtook {
+            self.favourite.reads_left.set(0);
+        }
+        more || overtook
     }
 
-    fn multicast(&self, token: Token) -> Result<Rc<dyn Multicast>> {
-        Ok(UdpMulticast::open(&self.0, token)?)
-    }
-
-    fn expose(&self, _: Bytes) -> Result<Box<dyn Exposed>> {
-        Err(Error::Unsupported("RDMA READ"))
-    }
-
-    fn poll(&self, completions: &mut Vec<Completion>) -> bool {
+    fn read_ready(&self, completions: &mut Vec<Completion>) -> bool {
         let mut space = [MaybeUninit::uninit(); EVENTS_PER_POLL];
         // The one possible error is an interruption, after which the caller comes back.
-        let Ok((ready, _)) = epoll::wait(&self.0.epoll, &mut space, Some(&Timespec::default()))
+        let Ok((ready, _)) =
+            epoll::wait(&self.sockets.epoll, &mut space, Some(&Timespec::default()))
         else {
             return true;
         };
+        self.favourite.observe(ready);
         let mut multicast = None;
         for event in &*ready {
-            let Some(endpoint) = self.0.endpoint(Token(event.data.u64())) else { continue };
+            let Some(endpoint) = self.sockets.endpoint(Token(event.data.u64())) else { continue };
             let flags = event.flags;
             if flags.contains(epoll::EventFlags::OUT) {
                 endpoint.resume_sending();
@@ -135,17 +166,45 @@ impl Device for SocketDevice {
             }
         }
         let more = multicast.is_some_and(|multicast| multicast.receive(completions));
-        completions.append(&mut self.0.finished.borrow_mut());
         more || ready.len() == EVENTS_PER_POLL
+    }
+}
+
+impl Device for SocketDevice {
+    fn listen(&self, token: Token, port: u16) -> Result<Box<dyn Listener>> {
+        handshake::listen(&self.sockets, token, port)
+    }
+
+    fn connect(&self, token: Token, to: SocketAddr, private_data: &[u8]) -> Result<Rc<dyn Link>> {
+        handshake::connect(&self.sockets, token, to, private_data)
+    }
+
+    fn multicast(&self, token: Token) -> Result<Rc<dyn Multicast>> {
+        Ok(UdpMulticast::open(&self.sockets, token)?)
+    }
+
+    fn expose(&self, _: Bytes) -> Result<Box<dyn Exposed>> {
+        Err(Error::Unsupported("RDMA READ"))
+    }
+
+    fn poll(&self, completions: &mut Vec<Completion>) -> bool {
+        let more = match self.favourite.take_turn().and_then(|it| self.sockets.endpoint(it)) {
+            Some(endpoint) => self.read_directly(&*endpoint, completions),
+            None => self.read_ready(completions),
+        };
+        completions.append(&mut self.sockets.finished.borrow_mut());
+        more
     }
 
     fn poll_ready(&self, cx: &mut Context<'_>) -> Poll<()> {
-        if !self.0.finished.borrow().is_empty() {
+        if !self.sockets.finished.borrow().is_empty() {
             return Poll::Ready(());
         }
-        match self.0.epoll.poll_read_ready(cx) {
+        match self.sockets.epoll.poll_read_ready(cx) {
             Poll::Ready(Ok(mut ready)) => {
                 ready.clear_ready();
+                // Whatever made it ready will not do so again.
+                self.favourite.reads_left.set(0);
                 Poll::Ready(())
             }
             // An error means that the runtime is shutting down.

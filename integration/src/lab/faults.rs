@@ -83,6 +83,12 @@ impl Host {
         self.set_port_mtu(1200);
     }
 
+    /// Without it, the kernel cuts each large send into packets before the switch.
+    pub fn set_segmentation_offload(&self, on: bool) {
+        let segments = if on { 65535 } else { 1 };
+        self.run(&format!("ip link set {} gso_max_segs {segments}", self.interface));
+    }
+
     /// It returns only once every program has let go of the device.
     pub fn remove_device(&self) {
         self.run("rdma link delete rxe0");
@@ -97,9 +103,15 @@ impl Host {
     }
 
     fn set_port_mtu(&self, mtu: u32) {
+        // A veth would pass a train of datagrams whole, however long each is.
+        let offload = match self.kind {
+            Kind::Namespaces if mtu < self.mtu => "gso_max_segs 1",
+            Kind::Namespaces => "gso_max_segs 65535",
+            Kind::SoftRoce | Kind::Loopback => "",
+        };
         let ports = if self.kind == Kind::SoftRoce { "0 1" } else { "0" };
         self.switch.run(&format!(
-            "for port in {ports}; do ip link set {}-$port mtu {mtu}; done",
+            "for port in {ports}; do ip link set {}-$port mtu {mtu} {offload}; done",
             self.name
         ));
     }

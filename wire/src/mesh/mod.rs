@@ -186,6 +186,11 @@ impl Mesh {
         }
     }
 
+    #[inline]
+    pub fn has_backlog(&self) -> bool {
+        !self.talkative.is_empty()
+    }
+
     /// Whether a link has had something to say since the last `transmit`.
     pub fn has_new_backlog(&self) -> bool {
         self.has_new_backlog

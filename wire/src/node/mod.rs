@@ -120,6 +120,11 @@ impl<M: Memory> Node<M> {
     }
 
     #[inline]
+    pub fn has_output(&self) -> bool {
+        !self.outputs.is_empty()
+    }
+
+    #[inline]
     pub fn take_output(&mut self) -> Option<Output<M::Bytes>> {
         self.outputs.pop_front()
     }
@@ -191,7 +196,19 @@ impl<M: Memory> Node<M> {
     }
 
     #[inline]
+    fn has_notices(&self) -> bool {
+        !self.groups.notices.is_empty() || !self.mesh.notices.is_empty()
+    }
+
+    #[inline]
     fn act_on_notices(&mut self) {
+        if self.has_notices() {
+            self.act_on_each_notice();
+        }
+    }
+
+    #[inline(never)]
+    fn act_on_each_notice(&mut self) {
         loop {
             // Groups first, so that a new link says which are wanted before all else.
             if let Some(notice) = self.groups.notices.pop_front() {

@@ -85,6 +85,12 @@ impl<M: Memory> Node<M> {
 
     #[inline]
     pub(super) fn receive_from_self(&mut self) {
+        if !self.to_self.is_empty() {
+            self.receive_all_from_self();
+        }
+    }
+
+    fn receive_all_from_self(&mut self) {
         while let Some(next) = self.to_self.pop_front() {
             let node = self.settings.node;
             match next {

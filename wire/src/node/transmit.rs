@@ -87,6 +87,7 @@ fn send_control<B>(
 
 impl<M: Memory> Node<M> {
     /// When [`transmit`](Self::transmit) must be called even if nothing happens.
+    #[inline]
     pub fn deadline(&self) -> Instant {
         let timers = [
             self.schedule.deadline(),
@@ -95,6 +96,25 @@ impl<M: Memory> Node<M> {
             self.discovered_at,
         ];
         timers.into_iter().flatten().fold(self.mesh.deadline(), Ord::min)
+    }
+
+    /// Whether [`transmit`](Self::transmit) has anything to do, or there is an output to take.
+    #[inline]
+    pub fn has_work(&self) -> bool {
+        self.has_more()
+            || self.mesh.has_backlog()
+            || !self.to_self.is_empty()
+            || self.has_output()
+            || self.deadline() <= self.now
+    }
+
+    #[inline]
+    fn has_more(&self) -> bool {
+        self.schedule.ready() > 0
+            || !self.news.is_empty()
+            || !self.questions.is_empty()
+            || self.has_notices()
+            || self.mesh.has_new_backlog()
     }
 
     /// A send queue has room again.
@@ -111,7 +131,9 @@ impl<M: Memory> Node<M> {
         outlets: &mut impl Outlets<M::Bytes>,
         datagrams_waiting: bool,
     ) -> bool {
-        self.handle_timeouts(outlets);
+        if self.deadline() <= self.now {
+            self.handle_timeouts(outlets);
+        }
         self.answer_if_caught_up(datagrams_waiting);
         self.report_news();
         self.receive_from_self();
@@ -123,15 +145,10 @@ impl<M: Memory> Node<M> {
             self.send_next_stream(outlets);
         }
         self.receive_from_self();
-        self.schedule.ready() > 0
-            || !self.news.is_empty()
-            || !self.questions.is_empty()
-            || !self.mesh.notices.is_empty()
-            || !self.groups.notices.is_empty()
-            || self.mesh.has_new_backlog()
+        self.has_more()
     }
 
-    #[inline]
+    #[inline(never)]
     fn handle_timeouts(&mut self, outlets: &mut impl Outlets<M::Bytes>) {
         let (now, scratch) = (self.now, &mut self.scratch);
         let mut to_group =

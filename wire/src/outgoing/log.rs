@@ -69,7 +69,10 @@ impl<B: Payload> Log<B> {
 
     #[inline]
     fn segment_at(&self, offset: u64) -> Option<(&Segment<B>, usize)> {
-        let segment = self.segments.get(self.segments.partition_point(|it| it.end() <= offset))?;
+        let segment = match self.segments.back()? {
+            last if last.start.offset <= offset => Some(last).filter(|it| offset < it.end()),
+            _ => self.segments.get(self.segments.partition_point(|it| it.end() <= offset)),
+        }?;
         Some((segment, offset.checked_sub(segment.start.offset)? as usize))
     }
 
@@ -96,6 +99,10 @@ impl<B: Payload> Log<B> {
         let limit = if record::is_end(&segment.records) { u64::MAX } else { limit };
         let starts_before = limit.saturating_sub(base).min(most as u64) as usize;
         let mut boundary = (cursor.boundary - base) as usize;
+        if starts_before == segment.records.len() {
+            // All the rest goes, so there is no need to find its records.
+            boundary = starts_before;
+        }
         while boundary < starts_before {
             let size = segment.size_at(boundary);
             if boundary + size > most && size <= room {

@@ -1,0 +1,171 @@
+//! The targets, and how each is judged from the readings.
+
+use std::collections::BTreeMap;
+
+use fabricast_integration::cost::{BUDGETS, Job};
+use serde::Serialize;
+
+use crate::run::{Metric, Reading};
+use crate::works::*;
+
+/// Every run of each work and system.
+#[derive(Default)]
+pub struct Readings(pub BTreeMap<(String, &'static str), Vec<Reading>>);
+
+#[derive(Clone)]
+pub struct Figure {
+    pub system: &'static str,
+    pub metric: Metric,
+    pub median: f64,
+    /// From the least to the most, as a part of the median.
+    pub spread: f64,
+}
+
+impl Readings {
+    pub fn figure(&self, work: &str, system: &'static str, metric: Metric) -> Option<Figure> {
+        let runs = self.0.get(&(work.into(), system))?;
+        let mut values: Vec<_> = runs.iter().filter_map(|run| run.get(&metric).copied()).collect();
+        values.sort_by(f64::total_cmp);
+        let median = *values.get(values.len() / 2)?;
+        Some(Figure { system, metric, median, spread: (values.last()? - values[0]) / median })
+    }
+
+    fn best(&self, work: &str, systems: &[&'static str], metric: Metric) -> Option<Figure> {
+        let sign = if matches!(metric, Metric::Rate | Metric::Fairness) { -1.0 } else { 1.0 };
+        let figures = systems.iter().filter_map(|system| self.figure(work, system, metric));
+        figures.min_by(|a, b| (sign * a.median).total_cmp(&(sign * b.median)))
+    }
+}
+
+#[derive(Serialize)]
+pub struct Row {
+    pub name: String,
+    pub ours: f64,
+    pub baseline: f64,
+    pub ratio: f64,
+    pub target: f64,
+    pub met: bool,
+    /// Whether the ratio must be at least the target, or at most.
+    pub at_least: bool,
+    pub ours_is: &'static str,
+    pub baseline_is: &'static str,
+    #[serde(skip)]
+    pub metric: Metric,
+}
+
+#[derive(Default)]
+struct Rows(Vec<Row>);
+
+impl Rows {
+    /// A row whose works were not run is left out.
+    fn add(&mut self, name: String, ours: Option<Figure>, baseline: Option<Figure>, target: f64) {
+        let Some((ours, baseline)) = ours.zip(baseline) else { return };
+        let (ratio, metric) = (ours.median / baseline.median, ours.metric);
+        let at_least = matches!(metric, Metric::Rate | Metric::Fairness);
+        self.0.push(Row {
+            name,
+            ours: ours.median,
+            baseline: baseline.median,
+            ratio,
+            target,
+            met: if at_least { ratio >= target } else { ratio <= target },
+            at_least,
+            ours_is: ours.system,
+            baseline_is: baseline.system,
+            metric,
+        });
+    }
+}
+
+fn constant(system: &'static str, metric: Metric, median: f64) -> Option<Figure> {
+    Some(Figure { system, metric, median, spread: 0.0 })
+}
+
+fn on_sockets(rows: &mut Rows, readings: &Readings, mtu: u32) {
+    use Metric::*;
+    let named = |work: &str| format!("{work}, MTU {mtu}");
+    let best = |work: &str, systems: &[_], metric| readings.best(&named(work), systems, metric);
+    let mut add =
+        |name: &str, ours, baseline, target| rows.add(named(name), ours, baseline, target);
+    let peers = [AERON, OTHER_PEERS].concat();
+    for (shape, sizes, target) in
+        [("one to one", &SIZES[..], 2.0), ("one to four", &SIZES[..2], 3.0)]
+    {
+        for (_, size) in sizes {
+            let work = format!("{shape}, {size}");
+            let peer = best(&work, &peers, Rate);
+            add(&work, best(&work, OURS, Rate), peer.clone(), target);
+            add(&format!("{work}, own thread, typed"), best(&work, &[TYPED], Rate), peer, 1.0);
+        }
+    }
+
+    let trip = |systems: &[_], metric| best("round trip", systems, metric);
+    let ours = [OURS, OURS_MULTICAST].concat();
+    add("round trip p50", trip(&ours, P50), trip(AERON, P50), 1.0);
+    add("round trip p99", trip(&ours, P99), trip(AERON, P99), 1.0);
+    add("round trip p50, to bare TCP", trip(OURS, P50), trip(&["bare-tcp"], P50), 1.15);
+    let bare = trip(&["bare-multicast"], P50);
+    add("round trip p50, to bare multicast", trip(OURS_MULTICAST, P50), bare, 1.15);
+
+    let work = "multicast, 1 KiB, 1% loss";
+    let lossy = best(work, OURS_MULTICAST, Rate);
+    add(work, lossy.clone(), best(work, AERON, Rate), 5.0);
+    add(
+        &format!("{work}, to lossless"),
+        lossy,
+        best("multicast, 1 KiB", OURS_MULTICAST, Rate),
+        0.7,
+    );
+
+    let tail = |systems: &[_]| best("50,000 round trips a second, 1% loss", systems, P99_9);
+    add("p99.9 with 1% loss", tail(OURS_MULTICAST), tail(AERON), 0.5);
+    add(
+        "p99.9 with 1% loss, to stock",
+        tail(OURS_MULTICAST),
+        tail(&["aeron-multicast-stock"]),
+        0.1,
+    );
+
+    let work = "eight to one, 1 KiB";
+    let together = best(work, OURS, Rate);
+    let fairness = together.as_ref().and_then(|it| best(work, &[it.system], Fairness));
+    add(work, together, best("one to one, 1 KiB", OURS, Rate), 0.8);
+    add("eight to one, least share", fairness, constant("equal share", Fairness, 1.0), 0.8);
+}
+
+pub fn judge(readings: &Readings) -> Vec<Row> {
+    use Metric::*;
+    let mut rows = Rows::default();
+    MTUS.into_iter().for_each(|mtu| on_sockets(&mut rows, readings, mtu));
+    let (ours, peers) =
+        ([OURS, OURS_MULTICAST, OURS_LOCAL].concat(), [AERON, OTHER_PEERS].concat());
+    for (work, baseline, metric, target) in [
+        ("one to one, 1 KiB, no offload, MTU 1500", &peers[..], Rate, 1.0),
+        ("multicast, 1 KiB, 1% loss, no offload, MTU 1500", AERON, Rate, 1.0),
+        ("two threads, 64 B", &["aeron-ipc"], Rate, 1.0),
+        ("verbs: round trip, multicast", &["ib_send_lat-ud"], P50, 1.15),
+        ("verbs: round trip, RC", &["ib_send_lat"], P50, 1.15),
+        ("verbs: 64 B", &["ib_send_bw", "ucx-am_bw"], Rate, 30.0),
+        ("verbs: 1 MiB", &["ib_write_bw"], Rate, 0.9),
+    ] {
+        let [ours, baseline] = [&ours[..], baseline].map(|it| readings.best(work, it, metric));
+        rows.add(work.into(), ours, baseline, target);
+    }
+    let ucx = readings.figure("verbs: round trip, RC", "ucx-am_lat", P50);
+    for work in ["verbs: round trip, multicast", "verbs: round trip, RC"] {
+        rows.add(format!("{work}, to UCX"), readings.best(work, &ours, P50), ucx.clone(), 1.0);
+    }
+    let [three, one] = ["verbs: three subscribers", "verbs: one subscriber"]
+        .map(|work| readings.figure(work, TYPED, Bytes));
+    rows.add("verbs: bytes sent, three subscribers to one".into(), three, one, 1.1);
+
+    let count =
+        |job: Job| readings.figure(&format!("instructions: {job:?}"), "fabricast", Instructions);
+    for (job, budget) in BUDGETS {
+        let budget = constant("budget", Instructions, budget);
+        rows.add(format!("instructions: {job:?}"), count(job), budget, 1.0);
+    }
+    let name = "instructions: 64 subscribers to two".into();
+    rows.add(name, count(Job::ServeSixtyFour), count(Job::ServeTwo), 2.0);
+    rows.0
+}

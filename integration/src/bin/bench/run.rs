@@ -1,0 +1,185 @@
+//! One system doing one work, once.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use anyhow::{Context, Result, ensure};
+use fabricast_integration::lab::{Host, Kind, Lab, Process, wait_until};
+use fabricast_workload::{Outcome, Plan, Role, Seat, WARM_UP};
+
+use crate::works::{Load, Network, Traffic};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Metric {
+    /// Messages a second at the slowest sink.
+    Rate,
+    /// What the least served source got of an equal share.
+    Fairness,
+    P50,
+    P99,
+    P99_9,
+    /// That the source's interface sent, for each message.
+    Bytes,
+    Instructions,
+}
+
+pub type Reading = BTreeMap<Metric, f64>;
+
+/// Keeps the last lab, since the next run usually needs the same.
+pub struct Runner {
+    pub duration: Duration,
+    pub lab: Option<(Kind, Lab)>,
+}
+
+impl Runner {
+    pub fn run(&mut self, load: &Load, system: &str) -> Result<Reading> {
+        let traffic = match load {
+            Load::Traffic(traffic) => traffic,
+            Load::Instructions(job) => {
+                let program = std::env::current_exe()?.with_file_name("cost");
+                return Ok([(Metric::Instructions, job.instructions_per_message(&program)?)].into());
+            }
+        };
+        let duration = self.duration;
+        let lab = self.lab_for(traffic);
+        if system.starts_with("ib_") || system.starts_with("ucx") {
+            return run_stock_tool(lab, traffic, system, duration);
+        }
+        run_seats(lab, traffic, system, duration)
+    }
+
+    fn lab_for(&mut self, traffic: &Traffic) -> &Lab {
+        // The switch floods multicast to every host, so a spare one would cost time.
+        let hosts = traffic.senders + traffic.receivers;
+        self.lab.take_if(|(kind, lab)| *kind != traffic.kind || lab.hosts.len() != hosts);
+        let (_, lab) =
+            self.lab.get_or_insert_with(|| (traffic.kind, Lab::start(traffic.kind, hosts)));
+        if traffic.kind == Kind::Namespaces {
+            use Network::*;
+            lab.set_mtu(traffic.mtu);
+            let offloads = matches!(traffic.network, Clean | Lossy);
+            lab.hosts.iter().for_each(|host| host.set_segmentation_offload(offloads));
+            if matches!(traffic.network, Lossy | UnsegmentedAndLossy) {
+                lab.hosts[traffic.senders..].iter().for_each(|host| host.lose_multicast(1));
+            }
+        }
+        lab
+    }
+}
+
+fn run_seats(lab: &Lab, traffic: &Traffic, system: &str, duration: Duration) -> Result<Reading> {
+    let (senders, receivers) = lab.hosts.split_at(traffic.senders);
+    let program = match system.split('-').next() {
+        Some("fabricast") => "fabricast bench seat",
+        Some("bare") => "floor",
+        _ => "peer",
+    };
+    let crowded = lab.hosts.len() > std::thread::available_parallelism()?.get();
+    let bytes_before = traffic.rate.map(|_| senders[0].bytes_sent());
+    let mut processes = Vec::new();
+    for (hosts, others, role) in
+        [(receivers, senders, traffic.role.opposite()), (senders, receivers, traffic.role)]
+    {
+        // That one process has both ends.
+        let hosts = hosts.iter().filter(|_| !system.ends_with("local") || role == Role::Source);
+        for (index, host) in (0..).zip(hosts) {
+            let Traffic { size, rate, .. } = *traffic;
+            let seat = Seat {
+                system: system.into(),
+                plan: Plan { role, index, others: others.len(), size, duration, rate },
+                address: host.address.parse()?,
+                others: others.iter().map(|it| it.address.parse()).collect::<Result<_, _>>()?,
+                link_mtu: traffic.mtu as usize,
+                crowded,
+            };
+            let seat = serde_json::to_string(&seat)?;
+            processes.push(host.spawn(&format!("{} {program} '{seat}'", limit(duration))));
+        }
+    }
+    let mut reading = Reading::new();
+    for output in outputs(&processes, duration)? {
+        for line in output.lines().filter(|line| line.starts_with('{')) {
+            record(&mut reading, serde_json::from_str(line)?);
+        }
+    }
+    if let (Some(before), Some(rate), Role::Source) = (bytes_before, traffic.rate, traffic.role) {
+        let messages = rate * (WARM_UP + duration).as_secs_f64();
+        reading = [(Metric::Bytes, (senders[0].bytes_sent() - before) as f64 / messages)].into();
+    }
+    Ok(reading)
+}
+
+fn limit(duration: Duration) -> String {
+    format!("timeout -s KILL {}", duration.as_secs() + 25)
+}
+
+fn outputs(processes: &[Process<'_>], duration: Duration) -> Result<Vec<String>> {
+    // Looking at them would take a core from them.
+    std::thread::sleep(WARM_UP + duration);
+    let failed: Vec<_> =
+        processes.iter().filter(|it| it.wait() != 0).map(Process::errors).collect();
+    ensure!(failed.is_empty(), "{}", failed.concat());
+    Ok(processes.iter().map(Process::output).collect())
+}
+
+fn record(reading: &mut Reading, outcome: Outcome) {
+    match outcome {
+        Outcome::Latency(times) => reading.extend([
+            (Metric::P50, times.p50),
+            (Metric::P99, times.p99),
+            (Metric::P99_9, times.p99_9),
+        ]),
+        Outcome::Throughput(counted) => {
+            let slowest = reading.entry(Metric::Rate).or_insert(f64::MAX);
+            *slowest = slowest.min(counted.per_second());
+            if let counts @ [_, _, ..] = &counted.messages_by_source[..] {
+                let equal_share = counts.iter().sum::<u64>() as f64 / counts.len() as f64;
+                let least = counts.iter().min().copied().unwrap_or_default();
+                reading.insert(Metric::Fairness, least as f64 / equal_share);
+            }
+        }
+    }
+}
+
+/// perftest and UCX, which count iterations and not time, and give half a round trip.
+fn run_stock_tool(
+    lab: &Lab,
+    traffic: &Traffic,
+    system: &str,
+    duration: Duration,
+) -> Result<Reading> {
+    let (size, seconds) = (traffic.size, duration.as_secs_f64());
+    let iterations = |per_second: f64| (per_second * seconds).ceil().max(5.0);
+    let perftest = |tool, options, per_second| {
+        (format!("{tool} -x 1 -F -s {size} -n {} {options}", iterations(per_second)), ":18515")
+    };
+    let ucx = |test, per_second| {
+        let options = format!("-x rc_verbs -d rxe0:1 -D bcopy -s {size} -w 100 -f");
+        (
+            format!(
+                "UCX_IB_GID_INDEX=1 ucx_perftest -t {test} {options} -n {}",
+                iterations(per_second)
+            ),
+            ":13337",
+        )
+    };
+    // The column that holds the figure, in the last row of numbers.
+    let ((command, port), column, metric, scale) = match system {
+        "ib_send_lat" => (perftest("ib_send_lat", "", 4000.0), 4, Metric::P50, 2.0),
+        "ib_send_lat-ud" => (perftest("ib_send_lat", "-c UD", 8000.0), 4, Metric::P50, 2.0),
+        "ib_send_bw" => (perftest("ib_send_bw", "-N", 20_000.0), 4, Metric::Rate, 1e6),
+        "ib_write_bw" => (perftest("ib_write_bw", "-N", 100.0), 4, Metric::Rate, 1e6),
+        "ucx-am_lat" => (ucx("am_lat", 3000.0), 1, Metric::P50, 2.0),
+        _ => (ucx("am_bw", 20_000.0), 7, Metric::Rate, 1.0),
+    };
+    let [client, server]: [&Host; 2] = [&lab.hosts[0], &lab.hosts[1]];
+    let command = format!("{} env {command}", limit(duration));
+    let serving = server.spawn(&command);
+    wait_until(|| server.run("ss -ltn").find(port)).context("the server never listened")?;
+    let processes = [client.spawn(&format!("{command} {}", server.address)), serving];
+    let report = outputs(&processes, duration)?.swap_remove(0);
+    let figures =
+        |line: &str| line.split_whitespace().map(str::parse).collect::<Result<Vec<f64>, _>>();
+    let figure = report.lines().rev().find_map(|line| figures(line).ok()?.get(column).copied());
+    Ok([(metric, scale * figure.with_context(|| format!("no figure in: {report}"))?)].into())
+}

@@ -1,0 +1,135 @@
+//! What is run, and on which systems.
+
+use fabricast_integration::cost::Job;
+use fabricast_integration::lab::Kind;
+use fabricast_workload::Role;
+
+pub const MTUS: [u32; 2] = [1500, 9000];
+pub const SIZES: [(usize, &str); 3] = [(64, "64 B"), (1 << 10, "1 KiB"), (1 << 20, "1 MiB")];
+
+/// Our two ways to run: inline with raw bytes, and the default own thread with typed messages.
+pub const OURS: &[&str] = &["fabricast-inline", TYPED];
+pub const TYPED: &str = "fabricast-typed";
+pub const OURS_MULTICAST: &[&str] = &["fabricast-inline-multicast", "fabricast-typed-multicast"];
+pub const OURS_LOCAL: &[&str] = &["fabricast-inline-local", "fabricast-typed-local"];
+pub const AERON: &[&str] = &["aeron-unicast", "aeron-multicast"];
+pub const OTHER_PEERS: &[&str] = &["zenoh", "zeromq", "nats"];
+pub const FLOORS: &[&str] = &["bare-tcp", "bare-udp", "bare-multicast"];
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Network {
+    Clean,
+    /// 1% of multicast is dropped as it reaches a sink or an echo.
+    Lossy,
+    /// Each packet crosses the switch by itself.
+    Unsegmented,
+    UnsegmentedAndLossy,
+}
+
+/// Traffic between the hosts of a lab.
+#[derive(Clone)]
+pub struct Traffic {
+    pub kind: Kind,
+    pub mtu: u32,
+    pub network: Network,
+    /// A source or a ping.
+    pub role: Role,
+    pub senders: usize,
+    pub receivers: usize,
+    pub size: usize,
+    pub rate: Option<f64>,
+}
+
+pub enum Load {
+    Traffic(Traffic),
+    Instructions(Job),
+}
+
+pub struct Work {
+    pub name: String,
+    pub load: Load,
+    pub systems: Vec<&'static str>,
+}
+
+fn work(name: impl Into<String>, traffic: Traffic, systems: &[&[&'static str]]) -> Work {
+    Work { name: name.into(), load: Load::Traffic(traffic), systems: systems.concat() }
+}
+
+fn one_to_one(kind: Kind, mtu: u32, size: usize) -> Traffic {
+    let (network, role) = (Network::Clean, Role::Source);
+    Traffic { kind, mtu, network, role, senders: 1, receivers: 1, size, rate: None }
+}
+
+fn on_sockets(mtu: u32) -> Vec<Work> {
+    let of = |size| one_to_one(Kind::Namespaces, mtu, size);
+    let (ping, network) = (Traffic { role: Role::Ping, ..of(64) }, Network::Lossy);
+    let mut works = Vec::new();
+    for (size, label) in SIZES {
+        let systems = [OURS, &AERON[..1], OTHER_PEERS, &FLOORS[..1]];
+        works.push(work(format!("one to one, {label}"), of(size), &systems));
+    }
+    for (size, label) in &SIZES[..2] {
+        let traffic = Traffic { receivers: 4, ..of(*size) };
+        works.push(work(format!("one to four, {label}"), traffic, &[OURS, AERON, OTHER_PEERS]));
+    }
+    works.extend([
+        work("eight to one, 1 KiB", Traffic { senders: 8, ..of(1024) }, &[OURS]),
+        work("round trip", ping.clone(), &[OURS, &OURS_MULTICAST[..1], AERON, OTHER_PEERS, FLOORS]),
+        work("multicast, 1 KiB", of(1024), &[OURS_MULTICAST]),
+        work(
+            "multicast, 1 KiB, 1% loss",
+            Traffic { network, ..of(1024) },
+            &[OURS_MULTICAST, &AERON[1..]],
+        ),
+        work(
+            "50,000 round trips a second, 1% loss",
+            Traffic { network, rate: Some(50_000.0), ..ping },
+            &[OURS_MULTICAST, &["aeron-multicast", "aeron-multicast-stock"]],
+        ),
+    ]);
+    works.iter_mut().for_each(|work| work.name += &format!(", MTU {mtu}"));
+    works
+}
+
+fn on_verbs() -> Vec<Work> {
+    let of = |size| one_to_one(Kind::SoftRoce, fabricast_integration::lab::Lab::MTU, size);
+    let ping = Traffic { role: Role::Ping, ..of(64) };
+    let paced = |receivers| Traffic { receivers, rate: Some(500.0), ..of(3000) };
+    vec![
+        work("verbs: round trip, multicast", ping.clone(), &[OURS_MULTICAST, &["ib_send_lat-ud"]]),
+        work("verbs: round trip, RC", ping, &[OURS, &["ib_send_lat", "ucx-am_lat"]]),
+        work("verbs: 64 B", of(64), &[OURS, &["ib_send_bw", "ucx-am_bw"]]),
+        work("verbs: 1 MiB", of(1 << 20), &[OURS, &["ib_write_bw"]]),
+        work("verbs: one subscriber", paced(1), &[&[TYPED]]),
+        work("verbs: three subscribers", paced(3), &[&[TYPED]]),
+    ]
+}
+
+pub fn all() -> Vec<Work> {
+    let of = |network| Traffic { network, ..one_to_one(Kind::Namespaces, 1500, 1024) };
+    let mut works: Vec<_> = MTUS.into_iter().flat_map(on_sockets).collect();
+    works.extend([
+        work(
+            "one to one, 1 KiB, no offload, MTU 1500",
+            of(Network::Unsegmented),
+            &[OURS, &OURS_MULTICAST[..1], &AERON[..1], OTHER_PEERS],
+        ),
+        work(
+            "multicast, 1 KiB, 1% loss, no offload, MTU 1500",
+            of(Network::UnsegmentedAndLossy),
+            &[&OURS_MULTICAST[..1], &AERON[1..]],
+        ),
+        work(
+            "two threads, 64 B",
+            Traffic { size: 64, ..of(Network::Clean) },
+            &[OURS_LOCAL, &["aeron-ipc"]],
+        ),
+    ]);
+    works.extend(on_verbs());
+    works.extend(<Job as clap::ValueEnum>::value_variants().iter().map(|&job| Work {
+        name: format!("instructions: {job:?}"),
+        load: Load::Instructions(job),
+        systems: vec!["fabricast"],
+    }));
+    works
+}
