@@ -145,6 +145,7 @@ fn bad_input_says_what_is_wrong() {
         ("sub a..b", "invalid topic"),
         ("sub t --fabric rdma", "no RDMA device"),
         ("--bind 192.0.2.77 pub t", "not an address of this host"),
+        ("bench latency --size 4", "--size 4 is not from 8"),
         ("sub t --config missing.toml", "missing.toml"),
     ] {
         let output = fabricast("bad", arguments).output().unwrap();
@@ -156,4 +157,21 @@ fn bad_input_says_what_is_wrong() {
     }
     let output = fabricast("bad", "sub t").env("FABRICAST_BNID", "x").output().unwrap();
     assert!(errors(&output).contains("unknown setting \"bnid\" in FABRICAST_BNID"));
+}
+
+#[test]
+fn bench_measures_each_size_and_server_on_this_host() {
+    let rows = |arguments: &str| -> Vec<serde_json::Value> {
+        let arguments = format!("bench {arguments} --duration 50ms --json");
+        let output = fabricast("bench", &arguments).output().unwrap();
+        assert!(output.status.success(), "{}", errors(&output));
+        serde_json::from_slice(&output.stdout).unwrap()
+    };
+    let rates = rows("throughput --size 64,70KiB --servers 2 --typed");
+    let measured = rates.iter().map(|row| format!("{} {}", row["size"], row["server"]));
+    let wanted = [64, 71680].map(|size| [0, 1].map(|it| format!("{size} \"server-{it}\"")));
+    assert!(measured.eq(wanted.concat()));
+    let trips = rows("latency --rate 1000 --servers 2 --inline");
+    assert_eq!((trips.len(), trips[0]["round_trips"].as_u64()), (1, Some(100)));
+    assert!(trips[0]["p50_us"].as_f64() > Some(0.0));
 }

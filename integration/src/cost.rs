@@ -22,14 +22,6 @@ pub enum Job {
     ServeSixtyFour,
 }
 
-/// The most instructions that a message may cost.
-pub const BUDGETS: [(Job, f64); 4] = [
-    (Job::Publish, 150.0),
-    (Job::ReceiveBatches, 150.0),
-    (Job::ReceiveSamples, 150.0),
-    (Job::Lone, 1500.0),
-];
-
 impl Job {
     pub fn instructions_per_message(self, cost_program: &Path) -> Result<f64> {
         let name = self.to_possible_value().context("every job has a name")?;

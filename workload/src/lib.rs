@@ -4,6 +4,8 @@
 
 mod latency;
 mod seat;
+#[cfg(test)]
+mod tests;
 mod throughput;
 
 use std::time::Duration;

@@ -29,6 +29,9 @@ fn an_unknown_key_or_a_bad_value_is_named() {
         ("pool_size = '12'", "`pool_size`"),
         ("peers = ['192.0.2.1:7643']", "set `bind`"),
         ("name = \"a\\u001b[2J\"", "printable"),
+        ("idle = 'busy'", "sleep, adaptive, spin"),
+        ("core = -1", "number of a core"),
+        ("prefault = 'maybe'", "true, false"),
         ("cluster = ", "line 1"),
     ] {
         let error = from_file(line.as_bytes()).unwrap_err();

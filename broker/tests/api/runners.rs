@@ -1,6 +1,7 @@
 //! Where a broker can run.
 
-use fabricast::{Error, PublishError, RecvError};
+use fabricast::{Error, Idle, PublishError, RecvError};
+use rustix::thread::{CpuSet, sched_getaffinity};
 
 use crate::*;
 
@@ -72,4 +73,29 @@ fn peers_are_reported_as_they_join_and_leave() {
     assert!(matches!(wait(events.recv()), Some(Event::PeerJoined { node, .. }) if node == "b"));
     drop(b);
     assert!(matches!(wait(events.recv()), Some(Event::PeerLeft { node }) if node == "b"));
+}
+
+#[test]
+fn messages_flow_under_each_way_to_idle_and_each_kind_of_page() {
+    let cluster = Cluster::new().with("pool_size", "3MiB");
+    for (idle, paged) in [(Idle::Sleep, false), (Idle::Adaptive, true), (Idle::Spin, true)] {
+        let config =
+            |name| cluster.node(name).idle(idle).prefault(paged).huge_pages(paged).build().unwrap();
+        let (a, mut driver) = Broker::inline(config("a")).unwrap();
+        let b = Broker::start(config("b")).unwrap();
+        driver.block_for(Duration::from_secs(60), exchange(&a, &b)).unwrap();
+        assert!(driver.block_for(Duration::from_millis(5), std::future::pending::<()>()).is_none());
+    }
+}
+
+#[test]
+fn a_broker_pins_its_thread_to_a_core_that_it_may_use() {
+    let (cluster, allowed) = (Cluster::new(), sched_getaffinity(None).unwrap());
+    let [mine, foreign] = [true, false]
+        .map(|is_mine| (0..CpuSet::MAX_CPU).rfind(|&it| allowed.is_set(it) == is_mine).unwrap());
+    let on = |core| cluster.node("a").core(core).build().unwrap();
+    assert!(matches!(Broker::start(on(foreign)), Err(Error::Core(core)) if core == foreign));
+    let _broker = Broker::inline(on(mine)).unwrap();
+    let pinned = sched_getaffinity(None).unwrap();
+    assert!(pinned.is_set(mine) && pinned.count() == 1);
 }

@@ -2,11 +2,19 @@
 
 use std::collections::BTreeMap;
 
-use fabricast_integration::cost::{BUDGETS, Job};
+use fabricast_integration::cost::Job;
 use serde::Serialize;
 
 use crate::run::{Metric, Reading};
 use crate::works::*;
+
+/// The most instructions that a message should cost.
+const BUDGETS: [(Job, f64); 4] = [
+    (Job::Publish, 150.0),
+    (Job::ReceiveBatches, 150.0),
+    (Job::ReceiveSamples, 150.0),
+    (Job::Lone, 1500.0),
+];
 
 /// Every run of each work and system.
 #[derive(Default)]
