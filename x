@@ -112,7 +112,7 @@ run_tests() {
   step "tests"
   install valgrind
   cargo build --workspace "${features[@]}"
-  cargo build --release -p fabricast-integration --bin cost "${features[@]}"
+  cargo build --release --workspace --bin cost "${features[@]}"
   [[ " $* " == *" -- "* ]] || selection+=(--)
   cargo test --workspace --no-fail-fast "${features[@]}" "${selection[@]}" "${harness[@]}"
   [ -n "$has_lab" ] || no_lab
@@ -125,7 +125,7 @@ demo() {
     --rdma) choose_binding; prepare_lab || { no_lab; exit 1; }; isolate=(integration/isolate) ;;
     *) usage ;;
   esac
-  cargo build --release -p fabricast-integration "${features[@]}"
+  cargo build --release -p fabricast-integration --bin demo --bin traffic "${features[@]}"
   "${isolate[@]}" "$target/release/demo" "$@"
 }
 
@@ -135,7 +135,7 @@ bench() {
   install valgrind ucx-utils libbsd-dev uuid-dev libzmq3-dev python3-venv
   [ -e "$target/release/nats-server" ] || update_lists
   integration/peers/build "$target"
-  cargo build --release -p fabricast-cli -p fabricast-integration "${features[@]}"
+  cargo build --release --workspace --bin fabricast --bin bench --bin floor --bin cost "${features[@]}"
   integration/isolate "$target/release/bench" "$@"
 }
 

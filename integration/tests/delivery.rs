@@ -22,12 +22,13 @@ fn lines_arrive_whole(lab: &Lab, options: &str) -> f64 {
 
     let subscribe = format!("fabricast sub lines --count {LINES} {options}");
     let subscribers: Vec<_> = subscribers.iter().map(|host| host.spawn(&subscribe)).collect();
-    publisher.spawn("fabricast pub lines --wait-for 2 <input").succeed();
+    let publishing = publisher.spawn("fabricast pub lines --wait-for 2 <input");
 
     for subscriber in subscribers {
-        assert_eq!(subscriber.wait(), 0);
+        assert_eq!(subscriber.wait_while_printing(), 0);
         assert!(subscriber.output_bytes() == input, "{} got other bytes", subscriber.host().name);
     }
+    publishing.succeed();
     let cost = (publisher.bytes_sent() - before) as f64 / (LINES * LINE) as f64;
     println!("the publisher sent {cost:.3} times the payload");
     cost

@@ -88,7 +88,7 @@ fn publish(
     publisher.wait_for_subscribers_blocking(subscribers)?;
     let mut message =
         Numbered { number: 0, filler: vec![0; size.saturating_sub(OVERHEAD)], last: false };
-    let (burst, mut reported) = (rate.map_or(1000, |rate| rate.div_ceil(200)), Instant::now());
+    let (burst, mut reported) = (rate.map_or(1000, |rate| rate.div_ceil(50)), Instant::now());
     while !stop.load(Ordering::Relaxed) {
         for _ in 0..burst {
             publisher.publish_blocking(&message)?;

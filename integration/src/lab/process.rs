@@ -72,6 +72,18 @@ impl<'a> Process<'a> {
             .unwrap_or_else(|| panic!("`{}` is stuck", self.command))
     }
 
+    /// Like [`wait`](Self::wait), but it is not stuck for as long as its output grows.
+    #[track_caller]
+    pub fn wait_while_printing(&self) -> i32 {
+        let printed = || self.files.with_extension("out").metadata().map_or(0, |it| it.len());
+        let mut before = printed();
+        while wait_until(|| self.number_in("status")).is_none() {
+            let now = printed();
+            assert!(std::mem::replace(&mut before, now) < now, "`{}` is stuck", self.command);
+        }
+        self.wait()
+    }
+
     /// Waits for it to exit with status 0, and gives its output.
     #[track_caller]
     pub fn succeed(&self) -> String {

@@ -156,3 +156,32 @@ fn a_broker_that_is_shutting_down_takes_no_more_messages() {
     let published = cluster.publisher.try_publish(b"too late");
     assert!(matches!(published, Err(fabricast::PublishError::Stopped)), "{published:?}");
 }
+
+#[test]
+fn nodes_that_a_seed_introduced_during_a_long_partition_meet_after_it() {
+    let simulation = Simulation::new(1);
+    let hosts = [(); 3].map(|()| simulation.add_host(Nic { multicast: false, ..Nic::default() }));
+    hosts[1].set_hears(&hosts[2], false);
+    let [_seed, a, b] = hosts.each_ref().map(|host| {
+        let config = config().bind(host.address()).peer(hosts[0].address());
+        testing::simulate(host, &config.build().unwrap()).unwrap()
+    });
+    let (publisher, _subscriber) =
+        (a.publisher::<[u8]>("t").unwrap(), b.subscribe::<[u8]>("t").unwrap());
+    simulation.run_for(30 * SECOND);
+    hosts[1].set_hears(&hosts[2], true);
+    assert!(simulation.run_until(SECOND, || publisher.subscribers() == 1));
+    hosts.iter().for_each(Host::kill);
+}
+
+#[test]
+fn a_lost_publisher_stays_lost_while_only_its_multicast_is_heard() {
+    let mut cluster = Cluster::start(1, 3, &Nic::default());
+    cluster.hosts[0].set_hears(&cluster.hosts[1], false);
+    cluster.simulation.run_for(15 * SECOND);
+    cluster.publish(64);
+    cluster.simulation.run_for(SECOND);
+    let (evicted, _) = &mut cluster.subscribers[0];
+    assert!(matches!(evicted.try_recv(), Err(RecvError::PublisherLost(_))));
+    assert!(evicted.try_recv().unwrap().is_none());
+}

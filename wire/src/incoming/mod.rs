@@ -95,7 +95,8 @@ impl<M: Memory> Incoming<M> {
     ) {
         self.owes_status |= data.flags & ACKNOWLEDGE != 0;
         self.horizon = self.horizon.max(data.end());
-        let wanted = data.offset < self.bound() && !self.has_ended();
+        // A lost publisher's multicast may still come, but nothing would tell when that ended.
+        let wanted = data.offset < self.bound() && !self.has_ended() && !self.reported_lost;
         let Some(bytes) = bytes.filter(|_| wanted) else { return };
         if data.offset > self.assembler.received {
             let index = |offset| data.place.start + (offset - data.offset) as usize;

@@ -208,6 +208,7 @@ impl Mesh {
         self.vacate_seeds(node, now);
         if self.peers.remove(&node).is_some() {
             self.notices.push_back(Notice::Forgotten(node));
+            self.doubts_directory = true;
         }
     }
 

@@ -50,6 +50,10 @@ impl Mesh {
         silent.extend(self.attempts.iter().filter(|(_, it)| it.deadline <= now).map(|(id, _)| id));
         silent.into_iter().for_each(|link| self.fail(link, Fault::Silence, now));
         dead.into_iter().for_each(|node| self.evict(node, now));
+        if std::mem::take(&mut self.doubts_directory) {
+            let seeds: Vec<_> = self.seeds.values().filter_map(|seed| seed.node).collect();
+            seeds.into_iter().for_each(|seed| self.send(seed, Control::AskPeers));
+        }
         let mut next = self.links.first_key_value().map(|(&link, &node)| (link, node));
         while let Some((link, node)) = next {
             self.ping(node, now);

@@ -103,6 +103,8 @@ pub struct Mesh {
     /// `None` while this node cannot be reached, and so does not dial.
     address: Option<SocketAddr>,
     leaving: bool,
+    /// A node was forgotten that a seed may still know, so the seeds are to be asked again.
+    doubts_directory: bool,
     peer_timeout: Duration,
     heartbeat: Duration,
     heartbeat_at: Instant,
@@ -128,6 +130,7 @@ impl Mesh {
             name: settings.name.clone(),
             address: None,
             leaving: false,
+            doubts_directory: false,
             peer_timeout: settings.peer_timeout,
             heartbeat: settings.heartbeat(),
             heartbeat_at: now + settings.heartbeat(),
@@ -273,9 +276,8 @@ impl Mesh {
     }
 
     pub fn ask_peers(&mut self, asker: NodeId) {
-        if self.link_mut(asker).is_none_or(|link| std::mem::replace(&mut link.wants_peers, true)) {
-            return;
-        }
+        let Some(link) = self.link_mut(asker) else { return };
+        link.wants_peers = true;
         for node in self.linked() {
             if let Some(address) = self.peers.get(&node).and_then(|peer| peer.address) {
                 self.send(asker, Control::Peer { node, address });

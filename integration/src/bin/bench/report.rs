@@ -10,9 +10,9 @@ use crate::rows::{Figure, Readings, Row};
 use crate::run::Metric;
 use crate::works::Work;
 
-const METRICS: [Metric; 7] = {
+const METRICS: [Metric; 8] = {
     use Metric::*;
-    [Rate, Fairness, P50, P99, P99_9, Bytes, Instructions]
+    [Rate, Fairness, P50, P99, P99_9, Bytes, Instructions, Percent]
 };
 /// What follows this in the manual is replaced.
 const MARK: &str = "<!-- ./x bench writes all that follows. -->";
@@ -29,6 +29,7 @@ fn quantity(metric: Metric, value: f64) -> String {
         Metric::Rate if value >= 1e4 => format!("{} k/s", number(value / 1e3)),
         Metric::Rate => format!("{}/s", number(value)),
         Metric::P50 | Metric::P99 | Metric::P99_9 => format!("{} µs", number(value)),
+        Metric::Percent => format!("{}% of a core", number(value)),
         Metric::Bytes => format!("{} B", number(value)),
         Metric::Fairness | Metric::Instructions => number(value),
     }

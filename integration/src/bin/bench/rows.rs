@@ -167,6 +167,9 @@ pub fn judge(readings: &Readings) -> Vec<Row> {
         .map(|work| readings.figure(work, TYPED, Bytes));
     rows.add("verbs: bytes sent, three subscribers to one".into(), three, one, 1.1);
 
+    let idle = readings.figure("idle", "fabricast", Percent);
+    rows.add("idle".into(), idle, constant("budget", Percent, 0.5), 1.0);
+
     let count =
         |job: Job| readings.figure(&format!("instructions: {job:?}"), "fabricast", Instructions);
     for (job, budget) in BUDGETS {

@@ -21,6 +21,8 @@ pub enum Metric {
     /// That the source's interface sent, for each message.
     Bytes,
     Instructions,
+    /// Of one core.
+    Percent,
 }
 
 pub type Reading = BTreeMap<Metric, f64>;
@@ -35,6 +37,7 @@ impl Runner {
     pub fn run(&mut self, load: &Load, system: &str) -> Result<Reading> {
         let traffic = match load {
             Load::Traffic(traffic) => traffic,
+            Load::Idle => return run_idle(self.duration),
             Load::Instructions(job) => {
                 let program = std::env::current_exe()?.with_file_name("cost");
                 return Ok([(Metric::Instructions, job.instructions_per_message(&program)?)].into());
@@ -107,6 +110,19 @@ fn run_seats(lab: &Lab, traffic: &Traffic, system: &str, duration: Duration) -> 
         reading = [(Metric::Bytes, (senders[0].bytes_sent() - before) as f64 / messages)].into();
     }
     Ok(reading)
+}
+
+fn run_idle(duration: Duration) -> Result<Reading> {
+    let lab = Lab::start(Kind::Namespaces, 3);
+    let nodes: Vec<_> = lab.hosts.iter().map(|host| host.spawn("fabricast sub idle")).collect();
+    wait_until(|| nodes[0].errors().matches("joined").nth(1).map(drop)).context("nobody came")?;
+    let nanoseconds = || {
+        let threads = format!("cut -d' ' -f1 /proc/{}/task/*/schedstat", nodes[0].pid());
+        lab.hosts[0].run(&threads).lines().map(str::parse::<f64>).sum::<Result<f64, _>>()
+    };
+    let before = nanoseconds()?;
+    std::thread::sleep(duration);
+    Ok([(Metric::Percent, (nanoseconds()? - before) * 100.0 / duration.as_nanos() as f64)].into())
 }
 
 fn limit(duration: Duration) -> String {

@@ -43,6 +43,8 @@ pub struct Traffic {
 pub enum Load {
     Traffic(Traffic),
     Instructions(Job),
+    /// Three nodes with nothing to send.
+    Idle,
 }
 
 pub struct Work {
@@ -125,6 +127,7 @@ pub fn all() -> Vec<Work> {
             &[OURS_LOCAL, &["aeron-ipc"]],
         ),
     ]);
+    works.push(Work { name: "idle".into(), load: Load::Idle, systems: vec!["fabricast"] });
     works.extend(on_verbs());
     works.extend(<Job as clap::ValueEnum>::value_variants().iter().map(|&job| Work {
         name: format!("instructions: {job:?}"),
