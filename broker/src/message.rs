@@ -97,7 +97,7 @@ impl<T: Archive + Schema> Decode for T
 where
     <T as Archive>::Archived: Checked<Failure> + Checked<BoxedError>,
 {
-    #[inline(always)]
+    #[inline]
     fn validate(bytes: &[u8]) -> Result<&<T as Archive>::Archived, BoxedError> {
         // A check that gives no reasons is much shorter.
         access(bytes).or_else(|Failure| access_with_reason(bytes))
@@ -108,7 +108,7 @@ where
 pub trait Checked<E>: Portable + for<'a> CheckBytes<HighValidator<'a, E>> {}
 impl<T: Portable + for<'a> CheckBytes<HighValidator<'a, E>>, E> Checked<E> for T {}
 
-#[inline(always)]
+#[inline]
 fn access<T: Checked<E>, E: Source>(bytes: &[u8]) -> Result<&T, E> {
     let archive = ArchiveValidator::with_max_depth(bytes, NonZeroUsize::new(MAX_DEPTH + 2));
     rkyv::api::access_with_context(bytes, &mut Validator::new(archive, SharedValidator::new()))

@@ -54,7 +54,7 @@ pub struct Sample<T: ?Sized> {
 }
 
 impl<T: Decode + ?Sized> Sample<T> {
-    #[inline(always)]
+    #[inline]
     pub(crate) fn new(bytes: Bytes, feed: &Arc<Feed>, sequence: u64) -> Result<Self, BoxedError> {
         T::validate(&bytes)?;
         Ok(Self { bytes, feed: feed.clone(), sequence, message: PhantomData })

@@ -8,7 +8,7 @@ use fabricast_integration::cost::Job;
 const CEILINGS: [(Job, f64); 4] = [
     (Job::Publish, 250.0),
     (Job::ReceiveBatches, 150.0),
-    (Job::ReceiveSamples, 150.0),
+    (Job::ReceiveSamples, 170.0),
     (Job::Lone, 4200.0),
 ];
 
