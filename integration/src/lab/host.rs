@@ -39,7 +39,6 @@ impl Host {
 
     /// Starts a program, after any `NAME=value` words. Brokers get this host's name and address.
     pub fn spawn(&self, command: &str) -> Process<'_> {
-        static PROCESSES: AtomicUsize = AtomicUsize::new(0);
         // On Soft-RoCE, programs run as most do: unprivileged, with 8 MiB that they may lock.
         let user = match self.kind {
             Kind::SoftRoce => {
@@ -48,11 +47,12 @@ impl Host {
             }
             Kind::Namespaces | Kind::Loopback => "FABRICAST_FABRIC=socket",
         };
-        Process::start(
-            self,
-            PROCESSES.fetch_add(1, Ordering::Relaxed),
-            &format!("{user} {command}"),
-        )
+        self.spawn_as_root(&format!("{user} {command}"))
+    }
+
+    pub fn spawn_as_root(&self, command: &str) -> Process<'_> {
+        static PROCESSES: AtomicUsize = AtomicUsize::new(0);
+        Process::start(self, PROCESSES.fetch_add(1, Ordering::Relaxed), command)
     }
 
     /// Runs the calling test program here, without its ignored tests.

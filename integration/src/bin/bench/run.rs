@@ -78,7 +78,10 @@ fn run_seats(lab: &Lab, traffic: &Traffic, system: &str, duration: Duration) -> 
         _ => "peer",
     };
     let crowded = lab.hosts.len() > std::thread::available_parallelism()?.get();
-    let bytes_before = traffic.rate.map(|_| senders[0].bytes_sent());
+    let counts_bytes = traffic.rate.is_some() && traffic.role == Role::Source;
+    // Meeting and matching take bytes too, which a short run would magnify.
+    let duration = if counts_bytes { duration * 4 } else { duration };
+    let bytes_before = counts_bytes.then(|| senders[0].bytes_sent());
     let mut processes = Vec::new();
     for (hosts, others, role) in
         [(receivers, senders, traffic.role.opposite()), (senders, receivers, traffic.role)]
@@ -105,7 +108,7 @@ fn run_seats(lab: &Lab, traffic: &Traffic, system: &str, duration: Duration) -> 
             record(&mut reading, serde_json::from_str(line)?);
         }
     }
-    if let (Some(before), Some(rate), Role::Source) = (bytes_before, traffic.rate, traffic.role) {
+    if let Some((before, rate)) = bytes_before.zip(traffic.rate) {
         let messages = rate * (WARM_UP + duration).as_secs_f64();
         reading = [(Metric::Bytes, (senders[0].bytes_sent() - before) as f64 / messages)].into();
     }
@@ -120,6 +123,8 @@ fn run_idle(duration: Duration) -> Result<Reading> {
         let threads = format!("cut -d' ' -f1 /proc/{}/task/*/schedstat", nodes[0].pid());
         lab.hosts[0].run(&threads).lines().map(str::parse::<f64>).sum::<Result<f64, _>>()
     };
+    // A new node announces itself often at first.
+    std::thread::sleep(Duration::from_secs(2));
     let before = nanoseconds()?;
     std::thread::sleep(duration);
     Ok([(Metric::Percent, (nanoseconds()? - before) * 100.0 / duration.as_nanos() as f64)].into())
@@ -132,8 +137,10 @@ fn limit(duration: Duration) -> String {
 fn outputs(processes: &[Process<'_>], duration: Duration) -> Result<Vec<String>> {
     // Looking at them would take a core from them.
     std::thread::sleep(WARM_UP + duration);
-    let failed: Vec<_> =
-        processes.iter().filter(|it| it.wait() != 0).map(Process::errors).collect();
+    let failed = processes.iter().filter(|it| it.wait() != 0);
+    let failed: Vec<_> = failed
+        .map(|it| format!("status {}: {:.999}{:.999}", it.wait(), it.output(), it.errors()))
+        .collect();
     ensure!(failed.is_empty(), "{}", failed.concat());
     Ok(processes.iter().map(Process::output).collect())
 }
@@ -190,9 +197,10 @@ fn run_stock_tool(
     };
     let [client, server]: [&Host; 2] = [&lab.hosts[0], &lab.hosts[1]];
     let command = format!("{} env {command}", limit(duration));
-    let serving = server.spawn(&command);
+    // UCX locks more memory than an ordinary user may.
+    let serving = server.spawn_as_root(&command);
     wait_until(|| server.run("ss -ltn").find(port)).context("the server never listened")?;
-    let processes = [client.spawn(&format!("{command} {}", server.address)), serving];
+    let processes = [client.spawn_as_root(&format!("{command} {}", server.address)), serving];
     let report = outputs(&processes, duration)?.swap_remove(0);
     let figures =
         |line: &str| line.split_whitespace().map(str::parse).collect::<Result<Vec<f64>, _>>();
