@@ -3,6 +3,7 @@
 mod bench;
 mod options;
 mod publish;
+mod signals;
 mod subscribe;
 
 use std::fmt::Display;
@@ -13,8 +14,6 @@ use std::thread::{self, JoinHandle};
 use anyhow::Result;
 use clap::{Parser, Subcommand};
 use fabricast::{Broker, Config, Event};
-use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
-use signal_hook::iterator::Signals;
 use tracing_subscriber::EnvFilter;
 
 /// Reliable publish and subscribe over RDMA multicast, or sockets.
@@ -33,7 +32,8 @@ Examples:
   tail -f access.log | fabricast pub logs.web --wait-for 1
   fabricast --bind 10.0.0.5 sub logs.web     (to hear other hosts)
 
-Exit status: 0 on success, 1 on an error, 2 on bad usage, 3 after a gap.";
+Exit status: 0 on success, 1 on an error, 2 on bad usage, 3 after a gap,
+128 plus the number of a signal that cut the work short.";
 
 #[derive(Subcommand)]
 enum Command {
@@ -52,8 +52,10 @@ fn main() -> ExitCode {
         tracing_subscriber::fmt().with_env_filter(filter).with_writer(std::io::stderr).init();
     }
     run(arguments).unwrap_or_else(|error| {
-        tell(format_args!("error: {error:#}"));
-        ExitCode::FAILURE
+        signals::status().unwrap_or_else(|| {
+            tell(format_args!("error: {error:#}"));
+            ExitCode::FAILURE
+        })
     })
 }
 
@@ -76,19 +78,15 @@ fn with_broker(
     is_subscriber: bool,
     command: impl FnOnce(&Broker) -> Result<ExitCode>,
 ) -> Result<ExitCode> {
-    let signals = catch_signals()?;
+    let caught = signals::catch()?;
     let broker = Broker::start(config)?;
     let reporter = report_events(&broker, move |event| is_subscriber || event.is_trouble());
-    say_goodbye_on(signals, broker.clone(), is_subscriber);
+    signals::say_goodbye_on(caught, broker.clone(), is_subscriber);
     let outcome = command(&broker);
     broker.shutdown_blocking();
     // Only printing could have failed.
     let _ = reporter.join();
     outcome
-}
-
-fn catch_signals() -> std::io::Result<Signals> {
-    Signals::new([SIGINT, SIGTERM, SIGHUP])
 }
 
 /// Writes a line to standard error. Unlike `eprintln!` it does not panic if that is closed.
@@ -104,22 +102,4 @@ fn report_events(
     thread::spawn(move || {
         std::iter::from_fn(|| events.recv_blocking()).filter(wanted).for_each(tell)
     })
-}
-
-/// Without a goodbye, peers would wait out their timeout. A second signal ends the process at once.
-fn say_goodbye_on(mut signals: Signals, broker: Broker, ends_by_itself: bool) {
-    thread::spawn(move || {
-        let mut signals = signals.forever();
-        let Some(signal) = signals.next() else { return };
-        thread::spawn(move || {
-            broker.shutdown_blocking();
-            if ends_by_itself {
-                // It prints what it has, unless its output is stuck.
-                thread::sleep(std::time::Duration::from_secs(2));
-            }
-            std::process::exit(128 + signal);
-        });
-        signals.next();
-        std::process::exit(128 + signal);
-    });
 }

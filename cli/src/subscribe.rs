@@ -7,7 +7,7 @@ use anyhow::{Context, Result};
 use clap::Args;
 use fabricast::{Batch, Broker, RecvError, Subscriber};
 
-use crate::tell;
+use crate::{signals, tell};
 
 const AFTER_A_GAP: u8 = 3;
 
@@ -44,7 +44,9 @@ pub fn run(broker: &Broker, options: &Options) -> Result<ExitCode> {
         }
         printed => printed?,
     }
-    Ok(if printer.had_gap { AFTER_A_GAP.into() } else { ExitCode::SUCCESS })
+    let is_short = options.count.is_some_and(|count| printer.seen < count);
+    let status = signals::status().filter(|_| is_short).unwrap_or(ExitCode::SUCCESS);
+    Ok(if printer.had_gap { AFTER_A_GAP.into() } else { status })
 }
 
 impl<W: Write> Printer<W> {
@@ -59,7 +61,8 @@ impl<W: Write> Printer<W> {
             };
             match received {
                 Ok(batch) => self.print(batch)?,
-                Err(RecvError::Stopped) => break,
+                Err(RecvError::Stopped) if signals::status().is_some() => break,
+                Err(error @ RecvError::Stopped) => return Err(error.into()),
                 Err(error) => self.report(error)?,
             }
         }

@@ -85,6 +85,14 @@ fn a_subscriber_prints_promptly_and_outlives_its_publishers() {
 }
 
 #[test]
+fn a_signal_before_the_count_is_reached_shows_in_the_status() {
+    let mut subscriber = fabricast("short", "sub t --count 2").spawn().unwrap();
+    assert!(publish("short", "pub t --wait-for 1", b"one\n").status.success());
+    assert_eq!(next_line(subscriber.stdout.as_mut().unwrap()), "one");
+    assert_eq!(terminate(subscriber).status.code(), Some(128 + 15));
+}
+
+#[test]
 fn lines_are_bytes_and_the_last_needs_no_line_end() {
     let subscriber = fabricast("bytes", "sub t --count 4").spawn().unwrap();
     assert!(publish("bytes", "pub t --wait-for 1", b"\xff\0\n\ncrlf\r\nlast").status.success());

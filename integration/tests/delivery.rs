@@ -1,6 +1,6 @@
 //! The command and the examples between hosts, on real verbs and on sockets.
 
-use fabricast_integration::lab::{Kind, Lab};
+use fabricast_integration::lab::{Kind, Lab, wait_until};
 use fabricast_integration::on_both_back_ends;
 
 const LINES: usize = 50_000;
@@ -82,6 +82,20 @@ on_both_back_ends! {
         assert!(second.errors().contains(&format!("{}:{port} is in use", host.address)));
         drop(first);
     }
+}
+
+#[test]
+#[ignore = "needs the lab: ./x test"]
+fn a_benchmark_between_hosts_ends_when_its_server_leaves() {
+    let lab = Lab::start(Kind::Namespaces, 2);
+    let server = lab.hosts[1].spawn("fabricast bench serve");
+    let client = lab.hosts[0].spawn("fabricast bench latency --rate 1000 --duration 1h");
+    let is_running = || client.errors().contains("1 of 1: ");
+    wait_until(|| is_running().then(|| lab.hosts[1].bytes_sent()).filter(|&sent| sent > 100_000))
+        .expect("the benchmark never ran");
+    server.signal("TERM");
+    assert_eq!((server.wait(), client.wait()), (0, 1));
+    assert!(client.errors().contains("the other end has left"), "{}", client.errors());
 }
 
 #[test]

@@ -1,6 +1,6 @@
 //! `fabricast bench latency` and `throughput`.
 
-use std::io::Write;
+use std::io::{ErrorKind, Write};
 use std::process::{Child, Command, Stdio};
 use std::time::{Duration, SystemTime};
 
@@ -15,7 +15,7 @@ use super::ends::{PATIENCE, TYPED_UNIT, play};
 use super::node::Node;
 use super::{ORDERS, Order};
 use crate::publish::parse_rate;
-use crate::{catch_signals, say_goodbye_on, tell};
+use crate::{signals, tell};
 
 #[derive(Args)]
 pub struct Options {
@@ -71,7 +71,7 @@ pub fn run(role: Role, options: &Options, config: ConfigBuilder) -> Result<()> {
     let cluster = format!("bench-{}", std::process::id());
     let config = if is_alone { config.cluster(&cluster).build()? } else { checked };
     let mut node = Node::start(config, options.inline)?;
-    say_goodbye_on(catch_signals()?, node.broker.clone(), false);
+    signals::say_goodbye_on(signals::catch()?, node.broker.clone(), false);
     for index in (0..options.servers).filter(|_| is_alone) {
         local_servers.push(start_server(&cluster, index, options.inline)?);
     }
@@ -89,7 +89,10 @@ pub fn run(role: Role, options: &Options, config: ConfigBuilder) -> Result<()> {
     drop(local_servers);
     node.stop();
     let text = if options.json { Value::from(rows).to_string() } else { table(&rows) };
-    Ok(writeln!(std::io::stdout(), "{text}")?)
+    match writeln!(std::io::stdout(), "{text}") {
+        Err(error) if error.kind() == ErrorKind::BrokenPipe => Ok(()),
+        written => written.context("cannot write the output"),
+    }
 }
 
 fn start_server(cluster: &str, index: u8, inline: bool) -> Result<LocalServer> {
@@ -132,6 +135,7 @@ fn measure(
     orders.try_publish(&serde_json::to_vec(&order)?)?;
     let ours = play(node, &run, plan, typed)?;
     let mut outcomes = Vec::from_iter(ours.map(|outcome| (servers.join(","), outcome)));
+    ensure!(orders.subscribers() >= servers.len(), "a server has left");
     for _ in servers {
         let answer =
             node.wait_for(PATIENCE, answers.recv()).context("a server did not answer")??;

@@ -2,15 +2,17 @@
 
 use std::time::Duration;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use fabricast::{Decode, Encode, PublishError, Publisher, Schema, Subscriber};
 use fabricast_workload::{Outcome, Plan, Role, Stamp, Transport};
 use rkyv::{Archive, Serialize};
 
 use super::node::Node;
 
-/// How long the other end may take to appear, or stay silent once it has.
+/// How long the other end may take to appear, or to answer.
 pub const PATIENCE: Duration = Duration::from_secs(30);
+/// After this long with no message, an end looks whether the others are still there.
+const SILENCE: Duration = Duration::from_secs(2);
 
 #[derive(Archive, Serialize, Schema)]
 struct Typed {
@@ -55,11 +57,13 @@ impl Stamped for Typed {
     }
 }
 
+/// Sources and sinks have both too: an end knows the others as the subscribers of its publisher.
 struct Ends<'a, T: ?Sized> {
     node: &'a mut Node,
     message: Box<T>,
-    publisher: Option<Publisher<T>>,
-    subscriber: Option<Subscriber<T>>,
+    others: usize,
+    publisher: Publisher<T>,
+    subscriber: Subscriber<T>,
 }
 
 /// Plays one part of the run with this name.
@@ -74,22 +78,22 @@ pub fn play(node: &mut Node, run: &str, plan: &Plan, typed: bool) -> Result<Opti
 impl<'a, T: Stamped + ?Sized> Ends<'a, T> {
     fn connect(node: &'a mut Node, run: &str, plan: &Plan) -> Result<Self> {
         let topic = |from: Role| format!("{run}.{from:?}");
-        let subscriber = (plan.role != Role::Source)
-            .then(|| node.broker.subscribe(&topic(plan.role.opposite())));
-        let publisher = (plan.role != Role::Sink).then(|| node.broker.publisher(&topic(plan.role)));
-        let (mut publisher, subscriber) = (publisher.transpose()?, subscriber.transpose()?);
-        if let Some(publisher) = &mut publisher {
-            node.wait_for(PATIENCE, publisher.wait_for_subscribers(plan.others))
-                .context("the other end never came")??;
-        }
-        Ok(Self { node, message: T::of_size(plan.size), publisher, subscriber })
+        let (broker, others) = (node.broker.clone(), plan.others);
+        let subscribe = || broker.subscribe(&topic(plan.role.opposite()));
+        // An end that listens first subscribes last, so that a short run is not over unseen.
+        let early = matches!(plan.role, Role::Source | Role::Ping).then(subscribe);
+        let mut publisher = broker.publisher(&topic(plan.role))?;
+        node.wait_for(PATIENCE, publisher.wait_for_subscribers(others))
+            .context("the other end never came")??;
+        let subscriber = early.unwrap_or_else(subscribe)?;
+        Ok(Self { node, message: T::of_size(plan.size), others, publisher, subscriber })
     }
 }
 
 impl<T: Stamped + ?Sized> Transport for Ends<'_, T> {
     #[inline]
     fn send(&mut self, stamp: Stamp) -> Result<()> {
-        let publisher = self.publisher.as_mut().context("a sink sends nothing")?;
+        let publisher = &mut self.publisher;
         self.message.set(stamp);
         match publisher.try_publish(&self.message) {
             Err(PublishError::Full) => Ok(self.node.wait(publisher.publish(&self.message))?),
@@ -104,10 +108,9 @@ impl<T: Stamped + ?Sized> Transport for Ends<'_, T> {
 
     #[inline]
     fn receive(&mut self, may_wait: bool, mut each: impl FnMut(Stamp, usize)) -> Result<()> {
-        let subscriber = self.subscriber.as_mut().context("a source receives nothing")?;
+        let subscriber = &mut self.subscriber;
         let mut batch = if may_wait {
-            let batch = self.node.wait_for(PATIENCE, subscriber.recv_batch());
-            Some(batch.context("the other end has gone silent")??)
+            self.node.wait_for(SILENCE, subscriber.recv_batch()).transpose()?
         } else {
             match &mut self.node.driver {
                 Some(driver) => drop(driver.poll()),
@@ -115,6 +118,8 @@ impl<T: Stamped + ?Sized> Transport for Ends<'_, T> {
             }
             subscriber.try_recv_batch()?
         };
+        let is_deserted = batch.is_none() && self.publisher.subscribers() < self.others;
+        ensure!(!is_deserted, "the other end has left");
         while let Some(messages) = batch {
             for message in messages {
                 let (stamp, size) = T::read(message?);
@@ -127,6 +132,6 @@ impl<T: Stamped + ?Sized> Transport for Ends<'_, T> {
     }
 
     fn finish(&mut self) -> Result<()> {
-        self.publisher.take().map_or(Ok(()), |publisher| Ok(self.node.wait(publisher.close())?))
+        Ok(self.node.wait(self.publisher.flush())?)
     }
 }

@@ -8,7 +8,7 @@ use fabricast_workload::Plan;
 use super::ends::{PATIENCE, play};
 use super::node::Node;
 use super::{ORDERS, Order};
-use crate::{catch_signals, say_goodbye_on, tell};
+use crate::{signals, tell};
 
 #[derive(Args)]
 pub struct Options {
@@ -24,7 +24,7 @@ pub fn run(options: &Options, config: ConfigBuilder) -> Result<()> {
     let config = config.build()?;
     let longest = config.max_message_size();
     let mut node = Node::start(config, options.inline)?;
-    say_goodbye_on(catch_signals()?, node.broker.clone(), true);
+    signals::say_goodbye_on(signals::catch()?, node.broker.clone(), true);
     if options.tethered {
         let broker = node.broker.clone();
         std::thread::spawn(move || {
@@ -45,7 +45,9 @@ pub fn run(options: &Options, config: ConfigBuilder) -> Result<()> {
             Err(RecvError::Stopped) => return Ok(()),
             Err(error) => Err(error.into()),
         };
-        served.unwrap_or_else(|error| tell(format_args!("a benchmark failed: {error:#}")));
+        if let (Err(error), None) = (served, signals::status()) {
+            tell(format_args!("a benchmark failed: {error:#}"));
+        }
     }
 }
 

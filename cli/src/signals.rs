@@ -1,0 +1,47 @@
+//! Ending at a signal.
+
+use std::process::{ExitCode, exit};
+use std::sync::OnceLock;
+use std::thread;
+use std::time::Duration;
+
+use fabricast::Broker;
+use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
+use signal_hook::iterator::Signals;
+
+use crate::tell;
+
+/// How long a command may take to print what it has.
+const LAST_WORDS: Duration = Duration::from_secs(2);
+
+static STATUS: OnceLock<u8> = OnceLock::new();
+
+pub fn catch() -> std::io::Result<Signals> {
+    Signals::new([SIGINT, SIGTERM, SIGHUP])
+}
+
+/// The exit status for work that was cut short, if a signal has come.
+pub fn status() -> Option<ExitCode> {
+    STATUS.get().map(|&status| status.into())
+}
+
+/// Without a goodbye, peers would wait out their timeout. A second signal ends the process at once.
+pub fn say_goodbye_on(mut signals: Signals, broker: Broker, ends_by_itself: bool) {
+    thread::spawn(move || {
+        let mut signals = signals.forever();
+        let Some(signal) = signals.next() else { return };
+        let status = i32::from(*STATUS.get_or_init(|| 128 + signal as u8));
+        thread::spawn(move || {
+            broker.shutdown_blocking();
+            if ends_by_itself {
+                thread::sleep(LAST_WORDS);
+                // Standard error may be stuck too.
+                thread::spawn(|| tell("the output is stuck, so some messages were not written"));
+                thread::sleep(LAST_WORDS / 20);
+            }
+            exit(status);
+        });
+        signals.next();
+        exit(status);
+    });
+}
