@@ -1,6 +1,10 @@
 //! What a thread does while it has no work.
 
+use std::task::Waker;
 use std::time::Duration;
+
+/// For polling by a thread that will look again anyway. Nothing is spent on registering it.
+pub static UNWAKEABLE: &Waker = Waker::noop();
 
 /// About what it costs to sleep and be woken, a few times over.
 const ADAPTIVE_SPIN: Duration = Duration::from_micros(50);

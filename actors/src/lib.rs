@@ -17,5 +17,5 @@ pub use engine::Engine;
 pub use handoff::{
     Abandoned, Draft, Feed, Hub, Inbox, Letter, OutOfMemory, Outbox, Post, Progress, Stopped,
 };
-pub use idle::Idle;
+pub use idle::{Idle, UNWAKEABLE};
 pub use start::{Port, Setup, start};

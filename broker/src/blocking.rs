@@ -6,6 +6,8 @@ use std::task::{Context, Poll, Wake, Waker};
 use std::thread::{self, Thread, ThreadId};
 use std::time::{Duration, Instant};
 
+use fabricast_actors::UNWAKEABLE;
+
 use crate::Idle;
 
 /// How one broker's blocking forms wait.
@@ -45,7 +47,7 @@ pub fn block_for<T>(timeout: Duration, future: impl Future<Output = T>) -> Optio
 fn wait<T>(idle: Idle, timeout: Duration, future: impl Future<Output = T>) -> Option<T> {
     let (mut future, mut start) = (pin!(future), None);
     loop {
-        if let Poll::Ready(output) = future.as_mut().poll(&mut Context::from_waker(Waker::noop())) {
+        if let Poll::Ready(output) = future.as_mut().poll(&mut Context::from_waker(UNWAKEABLE)) {
             return Some(output);
         }
         let start = *start.get_or_insert_with(Instant::now);

@@ -2,18 +2,20 @@
 
 use std::future::poll_fn;
 use std::pin::{Pin, pin};
-use std::task::{Context, Poll, Waker};
+use std::task::{Context, Poll};
 use std::time::{Duration, Instant};
 use std::{fmt, thread};
 
-use fabricast_actors::Engine;
+use fabricast_actors::{Engine, UNWAKEABLE};
 use tokio::runtime::{Builder, Handle, Runtime};
 use tokio::task::LocalSet;
 
 use crate::{Config, Error, Idle};
 
-/// How often a driver that does not sleep lets the actors handle control work.
+/// How often a driver that does not sleep lets the actors handle control work. On a slow processor
+/// it is less often, so that they take a hundredth of the time.
 const CONTROL_INTERVAL: Duration = Duration::from_millis(1);
+const LONGEST_CONTROL_INTERVAL: Duration = Duration::from_millis(10);
 
 /// Runs an [inline](crate::Broker::inline) broker on the caller's thread. Dropping it shuts the
 /// broker down.
@@ -66,8 +68,11 @@ impl Driver {
 
     #[cold]
     fn run_actors(&mut self) {
-        self.actors.block_on(&self.runtime, tokio::task::yield_now());
-        self.control_at = self.engine.last_turn() + CONTROL_INTERVAL;
+        let start = Instant::now();
+        // Either yield has the runtime poll for I/O, but tokio's own would allocate.
+        self.actors.block_on(&self.runtime, futures_lite::future::yield_now());
+        let interval = (start.elapsed() * 100).clamp(CONTROL_INTERVAL, LONGEST_CONTROL_INTERVAL);
+        self.control_at = self.engine.last_turn() + interval;
     }
 
     /// Runs the broker until the future is done. With no work, it does what `idle` says.
@@ -87,7 +92,7 @@ impl Driver {
         let _for_the_futures_timers = runtime.enter();
         let (mut future, mut times) = (pin!(future), None);
         loop {
-            let mut unwakeable = Context::from_waker(Waker::noop());
+            let mut unwakeable = Context::from_waker(UNWAKEABLE);
             if let Poll::Ready(output) = future.as_mut().poll(&mut unwakeable) {
                 return Some(output);
             }

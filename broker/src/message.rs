@@ -54,7 +54,7 @@ impl Message for [u8] {
 }
 
 impl Encode for [u8] {
-    #[inline]
+    #[inline(always)]
     fn encode(&self, writer: &mut DraftWriter<'_>, _: &mut Arena) -> Result<(), BoxedError> {
         writer.write(self)
     }
@@ -87,7 +87,7 @@ impl<T> Encode for T
 where
     T: Schema + for<'w, 'd, 'a> Serialize<Serializer<'w, 'd, 'a>> + Archive,
 {
-    #[inline]
+    #[inline(always)]
     fn encode(&self, writer: &mut DraftWriter<'_>, arena: &mut Arena) -> Result<(), BoxedError> {
         rkyv::api::high::to_bytes_in_with_alloc(self, writer, arena.acquire()).map(drop)
     }

@@ -53,16 +53,14 @@ impl<T: Encode + ?Sized> Publisher<T> {
         self.write(message)
     }
 
-    #[inline]
+    /// The one place where a type is serialized, so that the compiler inlines all of that here.
+    #[inline(never)]
     fn write(&mut self, message: &T) -> Result<()> {
-        let (mut draft, limit) = (self.outbox.draft(), self.limit);
-        loop {
-            let room =
-                draft.reserve(self.last_len).map_err(|OutOfMemory| PublishError::OutOfMemory)?;
-            let mut writer = DraftWriter { room, len: 0, limit };
+        if let Some(mut draft) = self.outbox.try_draft(self.last_len) {
+            let mut writer = DraftWriter { room: draft.room(), len: 0, limit: self.limit };
             let (encoded, len) = (message.encode(&mut writer, &mut self.arena), writer.len);
-            if len > limit {
-                return Err(PublishError::TooLarge { limit });
+            if len > self.limit {
+                return Err(PublishError::TooLarge { limit: self.limit });
             }
             encoded.map_err(unserializable)?;
             self.last_len = len;
@@ -71,6 +69,20 @@ impl<T: Encode + ?Sized> Publisher<T> {
                 return Ok(());
             }
         }
+        self.write_in_new_block(message)
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn write_in_new_block(&mut self, message: &T) -> Result<()> {
+        self.outbox.draft(self.last_len)?;
+        self.write(message)
+    }
+}
+
+impl From<OutOfMemory> for PublishError {
+    fn from(OutOfMemory: OutOfMemory) -> Self {
+        Self::OutOfMemory
     }
 }
 
@@ -104,9 +116,9 @@ impl Publisher<[u8]> {
         if len > self.limit {
             return Err(PublishError::TooLarge { limit: self.limit });
         }
-        let mut draft = self.outbox.draft();
+        let mut draft = self.outbox.draft(len)?;
         // The block held other topics' messages.
-        draft.reserve(len).map_err(|OutOfMemory| PublishError::OutOfMemory)?[..len].fill(0);
+        draft.room()[..len].fill(0);
         Ok(Loan { draft, len })
     }
 }

@@ -2,11 +2,11 @@
 
 use std::fmt;
 use std::marker::PhantomData;
-use std::ops::Deref;
+use std::ops::{Deref, Range};
 use std::sync::Arc;
 
 use fabricast_actors::Feed;
-use fabricast_fabric::memory::Bytes;
+use fabricast_fabric::memory::{Bytes, Payload};
 use rkyv::api::high::HighDeserializer;
 use rkyv::rancor::BoxedError;
 
@@ -55,9 +55,14 @@ pub struct Sample<T: ?Sized> {
 
 impl<T: Decode + ?Sized> Sample<T> {
     #[inline]
-    pub(crate) fn new(bytes: Bytes, feed: &Arc<Feed>, sequence: u64) -> Result<Self, BoxedError> {
-        T::validate(&bytes)?;
-        Ok(Self { bytes, feed: feed.clone(), sequence, message: PhantomData })
+    pub(crate) fn new(
+        records: &Bytes,
+        place: Range<usize>,
+        feed: &Arc<Feed>,
+        sequence: u64,
+    ) -> Result<Self, BoxedError> {
+        T::validate(&records[place.clone()])?;
+        Ok(Self { bytes: records.slice(place), feed: feed.clone(), sequence, message: PhantomData })
     }
 }
 

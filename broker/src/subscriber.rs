@@ -7,7 +7,7 @@ use std::sync::Arc;
 use std::task::{Context, Poll, ready};
 
 use fabricast_actors::{Feed, Inbox, Letter, Post, Stopped};
-use fabricast_fabric::memory::{Bytes, Payload};
+use fabricast_fabric::memory::Bytes;
 use fabricast_wire::Item;
 use fabricast_wire::record::{HEADER, Header};
 use futures_core::Stream;
@@ -30,10 +30,17 @@ struct Cursor {
 }
 
 impl Cursor {
+    #[inline]
+    fn peek(&self, records: &[u8]) -> Option<Header> {
+        // An offset lies in a block, and the sum is then seen not to overflow.
+        let start = self.offset as u32 as usize;
+        Header::read(records.get(start..start + HEADER)?)
+    }
+
     /// Where the next message lies, and its sequence.
     #[inline]
     fn advance(&mut self, records: &[u8]) -> Option<(Range<usize>, u64)> {
-        let header = Header::read(records.get(self.offset..)?)?;
+        let header = self.peek(records)?;
         let start = self.offset + HEADER;
         self.offset += header.size();
         self.sequence += 1;
@@ -128,7 +135,7 @@ impl<T: Decode + ?Sized> Subscriber<T> {
     fn next_sample(&mut self) -> Option<Result<Sample<T>, RecvError>> {
         let Run { records, feed, cursor } = self.run.as_mut()?;
         let (place, sequence) = cursor.advance(records)?;
-        let sample = Sample::new(records.slice(place), feed, sequence);
+        let sample = Sample::new(records, place, feed, sequence);
         Some(sample.map_err(|error| invalid(feed, sequence, &error)))
     }
 
@@ -140,7 +147,7 @@ impl<T: Decode + ?Sized> Subscriber<T> {
 
     #[inline]
     fn has_message(&self) -> bool {
-        self.run.as_ref().is_some_and(|run| run.cursor.offset < run.records.len())
+        self.run.as_ref().is_some_and(|run| run.cursor.peek(&run.records).is_some())
     }
 
     #[inline]
@@ -171,7 +178,7 @@ impl<T: Decode + ?Sized> Subscriber<T> {
             .ok_or(RecvError::WouldDeadlock)?
     }
 
-    #[inline]
+    #[inline(always)]
     fn open(&mut self, post: Post) -> Result<(), RecvError> {
         let Letter { feed, item, receipt } = match post {
             Post::Letter(letter) => letter,

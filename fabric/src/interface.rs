@@ -28,8 +28,8 @@ pub trait Device {
     fn multicast(&self, token: Token) -> Result<Rc<dyn Multicast>>;
     /// Opens these bytes, and no others, to remote reads.
     fn expose(&self, bytes: Bytes) -> Result<Box<dyn Exposed>>;
-    /// Appends a bounded number of completions. True if datagrams may have been left waiting.
-    fn poll(&self, completions: &mut Vec<Completion>) -> bool;
+    /// Appends a bounded number of completions.
+    fn poll(&self, completions: &mut Vec<Completion>) -> Backlog;
     /// Arms the queues. After `Pending`, the next completion wakes the task.
     fn poll_ready(&self, cx: &mut Context<'_>) -> Poll<()>;
 }
@@ -97,6 +97,22 @@ pub struct SendLimits {
     pub inline: usize,
     /// Whether what is not inline must lie in the registered pool.
     pub registered: bool,
+}
+
+/// Whether a poll left datagrams waiting, which packets on links may have overtaken.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Backlog {
+    None,
+    /// It did not look. One of the next few polls will.
+    Unknown,
+    Some,
+}
+
+impl From<bool> for Backlog {
+    #[inline]
+    fn from(is_waiting: bool) -> Self {
+        if is_waiting { Self::Some } else { Self::None }
+    }
 }
 
 /// One packet: `head`, then `body`.

@@ -135,7 +135,7 @@ impl Device for WrappedDevice {
         self.inner.expose(bytes)
     }
 
-    fn poll(&self, completions: &mut Vec<Completion>) -> bool {
+    fn poll(&self, completions: &mut Vec<Completion>) -> Backlog {
         let more = self.inner.poll(completions);
         let mut links = self.victims.links.borrow_mut();
         for completion in completions {

@@ -6,10 +6,10 @@ use fabricast_integration::cost::Job;
 
 /// The target where that is met, and otherwise a little above the count in docs/performance.md.
 const CEILINGS: [(Job, f64); 4] = [
-    (Job::Publish, 250.0),
+    (Job::Publish, 195.0),
     (Job::ReceiveBatches, 150.0),
-    (Job::ReceiveSamples, 170.0),
-    (Job::Lone, 4200.0),
+    (Job::ReceiveSamples, 150.0),
+    (Job::Lone, 3400.0),
 ];
 
 fn instructions(job: Job) -> f64 {

@@ -124,6 +124,8 @@ impl Group {
 pub struct Groups {
     pub notices: VecDeque<Notice>,
     groups: BTreeMap<Ipv4Addr, Group>,
+    /// No beacon is due before this. Whatever may bring one forward sets it to the present.
+    deadline: Option<Instant>,
 }
 
 impl Groups {
@@ -144,6 +146,7 @@ impl Groups {
         if matches!(path.state, Hearing::Unlinked) {
             path.state = Hearing::unproven(now);
             group.call_roll(now);
+            self.deadline = Some(now);
             self.tell(node, address, PathState::Wanted);
             self.update_membership(address);
         }
@@ -211,7 +214,10 @@ impl Groups {
         };
         let Some(path) = group.paths.get_mut(&node) else { return };
         match path.state {
-            Hearing::Unproven { not_before, .. } if now < not_before => group.beacon_by(not_before),
+            Hearing::Unproven { not_before, .. } if now < not_before => {
+                group.beacon_by(not_before);
+                self.deadline = Some(now);
+            }
             _ => {
                 path.set(Hearing::Proven { capacity, doubt: None }, &mut self.notices);
                 self.notices.extend(path.report(node, address, Route::Multicast));
@@ -226,6 +232,7 @@ impl Groups {
         {
             doubt.get_or_insert(Doubt { beacons: 0, last_beacon: now });
             group.beacon_by(now + DOUBT_INTERVAL);
+            self.deadline = Some(now);
         }
     }
 
@@ -263,6 +270,7 @@ impl Groups {
         let Some(group) = self.groups.get_mut(&address) else { return };
         (group.capacity, group.beacon_at) = (capacity, None);
         group.call_roll(now);
+        self.deadline = Some(now);
         for path in group.paths.values_mut() {
             match &mut path.state {
                 Hearing::Unlinked => {}
@@ -289,6 +297,7 @@ impl Groups {
             let Some(path) = group.paths.get_mut(&node) else { continue };
             path.set(Hearing::unproven(now), &mut self.notices);
             group.call_roll(now);
+            self.deadline = Some(now);
             let wanted = Control::Path { group: address, state: PathState::Wanted };
             self.notices.push_back(Notice::Send(node, wanted));
         }
@@ -302,8 +311,9 @@ impl Groups {
         }
     }
 
+    #[inline]
     pub fn deadline(&self) -> Option<Instant> {
-        self.groups.values().filter_map(|group| group.beacon_at).min()
+        self.deadline
     }
 
     /// Has `send` put a beacon on each group that is due one. It returns false for want of room.
@@ -338,5 +348,6 @@ impl Groups {
             let wait = if doubted { DOUBT_INTERVAL } else { group.backoff.wait(random) };
             group.beacon_by(now + wait);
         }
+        self.deadline = self.groups.values().filter_map(|group| group.beacon_at).min();
     }
 }

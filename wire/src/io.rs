@@ -33,10 +33,16 @@ pub enum Destination {
 
 /// The send queues.
 pub trait Outlets<B> {
-    /// The size of the largest frame, or `None` while nothing can be sent there.
-    fn room(&mut self, to: Destination) -> Option<usize>;
+    /// `None` while nothing can be sent there.
+    fn open(&mut self, to: Destination) -> Option<impl Way<B>>;
+}
+
+/// Takes frames to one destination.
+pub trait Way<B> {
+    /// The size of the largest frame, or `None` while its queue is full.
+    fn room(&self) -> Option<usize>;
     /// Queues a frame for which there is room: `head`, then that part of `body`.
-    fn send(&mut self, to: Destination, head: &[u8], body: Option<(&B, Range<usize>)>);
+    fn send(&mut self, head: &[u8], body: Option<(&B, Range<usize>)>);
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

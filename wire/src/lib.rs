@@ -23,9 +23,10 @@ mod settings;
 
 pub use backoff::Backoff;
 pub use event::{Audience, Counters, Event, Fault, Mismatch, Resource, Route};
+pub use frame::DATAGRAM_HEADER;
 pub use handshake::Refusal;
 pub use id::{LinkId, NodeId, Position, Source, StreamId, SubscriptionId};
-pub use io::{Destination, Item, Membership, Memory, Order, Origin, Outlets, Output, Payload};
+pub use io::{Destination, Item, Membership, Memory, Order, Origin, Outlets, Output, Payload, Way};
 pub use name::{InvalidName, Name, Topic};
 pub use node::Node;
 pub use schema::{Description, Schema, TypeTag};

@@ -6,6 +6,9 @@ pub const HEADER: usize = 8;
 pub const ALIGN: usize = 16;
 /// Where the first record lies in an aligned buffer.
 pub const START: usize = ALIGN - HEADER;
+/// What writing a record needs beside its message. Padding is one fixed-size move, and may reach
+/// past the record.
+pub const OVERHEAD: usize = HEADER + ALIGN;
 /// The largest message that any node may be set to allow.
 pub const MAX_MESSAGE: usize = 1 << 30;
 
@@ -32,24 +35,42 @@ impl Header {
         size(self.len)
     }
 
-    /// Writes the header and the padding around a message that is already in `record`.
+    /// Writes the header and the padding around a message that is already in `room`.
     #[inline]
-    pub fn enclose(self, record: &mut [u8]) {
-        let record = &mut record[..self.size()];
+    pub fn enclose(self, room: &mut [u8]) {
         let word = self.len as u64 | (u64::from(self.kind) << 32);
-        // Clears the padding with two fixed-size moves, which beats a call to memset.
-        let padding = record.len() - HEADER - self.len;
-        if let Some(last) = record.last_chunk_mut() {
-            *last = (u128::from_le_bytes(*last) & (u128::MAX >> (padding * 8))).to_le_bytes();
-        }
-        record[..HEADER].copy_from_slice(&word.to_le_bytes());
+        let room = &mut room[..self.len as u32 as usize + OVERHEAD];
+        let (header, rest) = room.split_at_mut(HEADER);
+        header.copy_from_slice(&word.to_le_bytes());
+        rest.last_chunk_mut().into_iter().for_each(|padding| *padding = [0; ALIGN]);
     }
+}
+
+/// Where a message may be written, to be enclosed afterwards.
+#[inline]
+pub fn place_in(room: &mut [u8]) -> &mut [u8] {
+    let rest = room.get_mut(HEADER..).and_then(<[u8]>::split_last_chunk_mut::<ALIGN>);
+    rest.map(|(place, _)| place).unwrap_or_default()
 }
 
 /// Whether the first record ends its stream.
 #[inline]
 pub fn is_end(records: &[u8]) -> bool {
     Header::read(records).is_some_and(|header| header.kind == END)
+}
+
+/// The size and number of the whole messages at the front that are no longer than `longest`.
+#[inline]
+pub fn whole_messages(records: &[u8], longest: usize) -> (usize, u64) {
+    let (mut rest, mut count, longest) = (records, 0, longest.min(MAX_MESSAGE) as u64);
+    // Any other kind makes the word larger than every length.
+    while let Some(word) = rest.first_chunk().map(|word| u64::from_le_bytes(*word))
+        && word <= longest
+        && let Some(after) = rest.get(size(word as usize)..)
+    {
+        (rest, count) = (after, count + 1);
+    }
+    (records.len() - rest.len(), count)
 }
 
 /// The size of the record for a message of `len` bytes.
@@ -65,11 +86,11 @@ mod tests {
     #[test]
     fn enclosing_keeps_the_message_and_leaks_nothing_through_the_padding() {
         for len in 0..50 {
-            let mut record = vec![0xff; size(len)];
+            let mut record = vec![0xff; len + OVERHEAD];
             let header = Header { len, kind: MESSAGE };
             header.enclose(&mut record);
             assert_eq!(Header::read(&record), Some(header));
-            let (message, padding) = record[HEADER..].split_at(len);
+            let (message, padding) = record[HEADER..size(len)].split_at(len);
             assert!(
                 message.iter().all(|&byte| byte == 0xff) && padding.iter().all(|&byte| byte == 0)
             );

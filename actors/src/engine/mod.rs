@@ -17,7 +17,7 @@ use std::time::{Duration, Instant};
 
 use actix::Recipient;
 use fabricast_fabric::memory::Bytes;
-use fabricast_fabric::{Alarm, Clock, Completion, Device, Fault};
+use fabricast_fabric::{Alarm, Backlog, Clock, Completion, Device, Fault};
 use fabricast_wire::{Node, Order, Output, Resource, Source};
 use memory::PoolMemory;
 use outlets::SendQueues;
@@ -43,7 +43,9 @@ enum Phase {
 
 pub(crate) struct State {
     pub node: Node<PoolMemory>,
+    /// As read at the start of the turn.
     now: Instant,
+    clock: Rc<dyn Clock>,
     alarm: Box<dyn Alarm>,
     phase: Phase,
     hub: Arc<Hub>,
@@ -71,6 +73,7 @@ impl Engine {
         let state = State {
             node: Node::new(hub.settings.clone(), PoolMemory::new(hub.pool.clone()), now),
             now,
+            clock: clock.clone(),
             alarm: clock.alarm(),
             phase: Phase::Running,
             hub: hub.clone(),
@@ -157,17 +160,20 @@ impl State {
         let (device, deadline) = (self.device.as_ref().and_then(Weak::upgrade), self.deadline());
         let is_quiet = self.hub.wake_on_work(cx.waker())
             && device.is_none_or(|device| device.poll_ready(cx).is_pending())
-            && self.alarm.poll_until(deadline, cx).is_pending();
+            && self.alarm.poll_until(deadline, cx).is_pending()
+            && !self.collect(true);
         is_quiet.then_some(Poll::Pending)
     }
 
     fn deadline(&self) -> Instant {
-        let retry = self.queues.is_starved().then(|| self.now + Duration::from_millis(1));
+        // What is still unposted after a turn waits for registered memory.
+        let retry = self.queues.is_loaded().then(|| self.now + Duration::from_millis(1));
         let phase = match self.phase {
             Phase::Lingering { until } | Phase::Leaving { until } => Some(until),
             Phase::Running | Phase::Closing | Phase::Stopped => None,
         };
-        retry.into_iter().chain(phase).fold(self.node.deadline(), Ord::min)
+        let timers = [retry, phase, self.publishers.deadline(self.now)];
+        timers.into_iter().flatten().fold(self.node.deadline(), Ord::min)
     }
 
     /// With `before_sleep`, publishers are asked to ring from now on.
@@ -182,18 +188,19 @@ impl State {
             // What was just published should not wait behind a poll, which may be a system call.
             self.transmit(true);
         }
-        let datagrams_waiting = self.poll_device();
+        let backlog = self.poll_device();
         busy |= self.take_completions();
-        if self.node.has_work() || self.queues.is_starved() {
-            busy |= self.transmit(datagrams_waiting);
+        self.node.check_timers(&mut self.queues);
+        if self.node.has_work() || self.queues.is_loaded() {
+            busy |= self.transmit(backlog != Backlog::None);
         }
-        self.advance_shutdown() || busy || datagrams_waiting
+        self.advance_shutdown() || busy || backlog == Backlog::Some
     }
 
     #[inline]
-    fn poll_device(&mut self) -> bool {
+    fn poll_device(&mut self) -> Backlog {
         let device = self.device.as_ref().and_then(Weak::upgrade);
-        device.is_some_and(|device| device.poll(&mut self.completions))
+        device.map_or(Backlog::None, |device| device.poll(&mut self.completions))
     }
 
     #[inline]
@@ -201,9 +208,10 @@ impl State {
         if self.completions.is_empty() {
             return false;
         }
-        let mut completions = std::mem::take(&mut self.completions);
-        completions.drain(..).for_each(|completion| self.complete(completion));
-        self.completions = completions;
+        self.completions.reverse();
+        while let Some(completion) = self.completions.pop() {
+            self.complete(completion);
+        }
         self.dispatch();
         true
     }
@@ -237,7 +245,9 @@ impl State {
         let more = self.node.transmit(&mut self.queues, datagrams_waiting);
         let mut failures = Vec::new();
         self.queues.post(|owner, fault| failures.push((owner, fault)));
-        failures.into_iter().for_each(|(owner, fault)| self.failed(owner, fault));
+        while let Some((owner, fault)) = failures.pop() {
+            self.failed(owner, fault);
+        }
         self.dispatch() || more
     }
 

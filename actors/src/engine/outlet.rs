@@ -5,6 +5,7 @@ use std::rc::{Rc, Weak};
 
 use fabricast_fabric::memory::{Block, Bytes, Carver, Payload, Pool};
 use fabricast_fabric::{AddressHandle, Fault, SendLimits, SendQueue, SendRequest};
+use fabricast_wire::DATAGRAM_HEADER;
 use fabricast_wire::record::ALIGN;
 
 use super::memory::SHARED_BLOCK;
@@ -43,12 +44,14 @@ pub struct Outlet {
     /// The owning actor can take the queue away at any time.
     queue: Weak<dyn SendQueue>,
     limits: SendLimits,
-    /// What each packet starts with.
-    prefix: Vec<u8>,
+    /// What each datagram starts with.
+    prefix: Option<[u8; DATAGRAM_HEADER]>,
     /// The packet being filled, or nothing.
     open: Vec<u8>,
     open_to: Option<AddressHandle>,
     chain: Vec<SendRequest>,
+    /// Whether any of the chain is too long to go inline.
+    holds_memory: bool,
     /// Slots posted and not yet known to be free; and the latest of them, which no signal covers.
     in_flight: usize,
     unsignalled: usize,
@@ -56,14 +59,19 @@ pub struct Outlet {
 }
 
 impl Outlet {
-    pub fn new(queue: &Rc<dyn SendQueue>, limits: SendLimits, prefix: &[u8]) -> Self {
+    pub fn new(
+        queue: &Rc<dyn SendQueue>,
+        limits: SendLimits,
+        prefix: Option<[u8; DATAGRAM_HEADER]>,
+    ) -> Self {
         Self {
             queue: Rc::downgrade(queue),
             limits,
-            prefix: prefix.into(),
+            prefix,
             open: Vec::new(),
             open_to: None,
             chain: Vec::new(),
+            holds_memory: false,
             in_flight: 0,
             unsignalled: 0,
             out_of_memory: false,
@@ -80,7 +88,8 @@ impl Outlet {
     #[inline]
     pub fn room(&self) -> Option<usize> {
         let taken = self.in_flight + self.chain.len() + usize::from(!self.open.is_empty());
-        (taken < self.limits.depth).then(|| self.limits.packet - self.prefix.len())
+        (taken < self.limits.depth)
+            .then(|| self.limits.packet - self.prefix.map_or(0, |it| it.len()))
     }
 
     #[inline]
@@ -89,7 +98,7 @@ impl Outlet {
     }
 
     /// Adds a frame. A short body is copied, so that more frames can follow it in the packet.
-    #[inline]
+    #[inline(always)]
     pub fn push(
         &mut self,
         to: Option<AddressHandle>,
@@ -99,14 +108,12 @@ impl Outlet {
     ) {
         let size = head.len() + body.as_ref().map_or(0, |(_, place)| place.len());
         let start = self.open.len().next_multiple_of(ALIGN);
-        if to != self.open_to || start + size > self.limits.packet {
-            self.seal(None, staging);
-        }
-        if self.open.is_empty() {
-            self.open.extend_from_slice(&self.prefix);
-            self.open_to = to;
-        } else {
+        if !self.open.is_empty() && to == self.open_to && start + size <= self.limits.packet {
             self.open.resize(start, 0);
+        } else {
+            self.seal(None, staging);
+            self.prefix.inspect(|prefix| self.open.extend_from_slice(prefix));
+            self.open_to = to;
         }
         self.open.extend_from_slice(head);
         match body {
@@ -118,13 +125,17 @@ impl Outlet {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     fn seal(&mut self, body: Option<Bytes>, staging: &mut Staging) {
-        if self.open.is_empty() {
-            return;
+        if !self.open.is_empty() {
+            self.chain_open_packet(body, staging);
         }
+    }
+
+    fn chain_open_packet(&mut self, body: Option<Bytes>, staging: &mut Staging) {
         let inline = self.open.len() + body.as_ref().map_or(0, |it| it.len()) <= self.limits.inline;
         let registered = self.limits.registered && !inline;
+        self.holds_memory |= !inline;
         let head = registered.then(|| staging.copy_to_registered(&self.open)).flatten();
         match head.or_else(|| staging.copy_to_heap(&self.open)) {
             Some(head) => {
@@ -142,19 +153,28 @@ impl Outlet {
         if self.out_of_memory {
             return Err(Fault::OutOfMemory);
         }
+        if !std::mem::take(&mut self.holds_memory) {
+            return self.post_chain();
+        }
         let unready = self.limits.registered.then(|| self.register(staging)).flatten();
         let waiting = unready.map_or(Vec::new(), |first| self.chain.split_off(first));
+        let posted = self.post_chain();
+        self.holds_memory = !waiting.is_empty();
+        self.chain.extend(waiting);
+        posted
+    }
+
+    #[inline(always)]
+    fn post_chain(&mut self) -> Result<(), Fault> {
+        if self.chain.is_empty() {
+            return Ok(());
+        }
         self.choose_signals();
         self.in_flight += self.chain.len();
-        let posted = match self.queue.upgrade() {
-            _ if self.chain.is_empty() => true,
-            Some(queue) => {
-                queue.post(&mut self.chain).inspect_err(|error| tracing::debug!(%error)).is_ok()
-            }
-            None => false,
-        };
+        let posted = self.queue.upgrade().is_some_and(|queue| {
+            queue.post(&mut self.chain).inspect_err(|error| tracing::debug!(%error)).is_ok()
+        });
         self.chain.clear();
-        self.chain.extend(waiting);
         if posted { Ok(()) } else { Err(Fault::QueuePairError) }
     }
 

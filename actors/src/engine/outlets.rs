@@ -5,7 +5,7 @@ use std::ops::Range;
 
 use fabricast_fabric::memory::{Bytes, Pool};
 use fabricast_fabric::{AddressHandle, Fault};
-use fabricast_wire::{Destination, Outlets};
+use fabricast_wire::{Destination, Outlets, Way};
 use rustc_hash::FxHashMap;
 
 use super::outlet::{Outlet, Staging};
@@ -64,25 +64,41 @@ impl SendQueues {
         });
     }
 
-    /// Whether something could not be posted for want of registered memory.
-    pub fn is_starved(&self) -> bool {
+    /// Whether something has yet to be posted.
+    #[inline]
+    pub fn is_loaded(&self) -> bool {
         !self.loaded.is_empty()
     }
 }
 
 impl Outlets<Bytes> for SendQueues {
+    #[inline(always)]
+    fn open(&mut self, to: Destination) -> Option<impl Way<Bytes>> {
+        let (owner, handle) = self.resolve(to)?;
+        let Self { outlets, loaded, staging, .. } = self;
+        Some(Opened { outlet: outlets.get_mut(&owner)?, owner, handle, loaded, staging })
+    }
+}
+
+struct Opened<'a> {
+    outlet: &'a mut Outlet,
+    owner: Owner,
+    handle: Option<AddressHandle>,
+    loaded: &'a mut Vec<Owner>,
+    staging: &'a mut Staging,
+}
+
+impl Way<Bytes> for Opened<'_> {
     #[inline]
-    fn room(&mut self, to: Destination) -> Option<usize> {
-        self.outlets.get(&self.resolve(to)?.0)?.room()
+    fn room(&self) -> Option<usize> {
+        self.outlet.room()
     }
 
-    #[inline]
-    fn send(&mut self, to: Destination, head: &[u8], body: Option<(&Bytes, Range<usize>)>) {
-        let Some((owner, handle)) = self.resolve(to) else { return };
-        let Some(outlet) = self.outlets.get_mut(&owner) else { return };
-        if outlet.is_empty() {
-            self.loaded.push(owner);
+    #[inline(always)]
+    fn send(&mut self, head: &[u8], body: Option<(&Bytes, Range<usize>)>) {
+        if self.outlet.is_empty() {
+            self.loaded.push(self.owner);
         }
-        outlet.push(handle, head, body, &mut self.staging);
+        self.outlet.push(self.handle, head, body, self.staging);
     }
 }

@@ -1,5 +1,8 @@
 //! Takes what publishers have written to their streams, and tells them how it fares.
 
+use std::time::{Duration, Instant};
+
+use fabricast_fabric::memory::Warden;
 use fabricast_wire::{StreamId, Topic, TypeTag};
 use rustc_hash::FxHashMap;
 
@@ -8,11 +11,23 @@ use crate::handoff::{Collector, Progress};
 
 /// A publisher that has had nothing for this many turns must ring.
 const QUIET_TURNS: u32 = 256;
+/// It is looked at for this much longer, which is far more than a store takes to reach another core.
+const LAST_LOOK: Duration = Duration::from_micros(20);
+/// Less than this in slow publishers' blocks is not worth interrupting their threads for.
+const WORTH_RECLAIMING: usize = 32 << 10;
+
+#[derive(Clone, Copy, Default, PartialEq)]
+enum Watch {
+    #[default]
+    Off,
+    On,
+    Until(Instant),
+}
 
 struct Publication {
     collector: Collector,
     quiet_turns: u32,
-    watched: bool,
+    watch: Watch,
     holding: bool,
     collected: u64,
     released: u64,
@@ -42,10 +57,15 @@ impl Publishers {
         self.all.is_empty()
     }
 
+    /// Before a sleep, those still watched are owed a last look.
+    pub fn deadline(&self, now: Instant) -> Option<Instant> {
+        (!self.watched.is_empty()).then(|| now + LAST_LOOK)
+    }
+
     pub fn watch(&mut self, stream: StreamId) {
         let Some(publication) = self.all.get_mut(&stream) else { return };
         publication.quiet_turns = 0;
-        if !std::mem::replace(&mut publication.watched, true) {
+        if std::mem::replace(&mut publication.watch, Watch::On) == Watch::Off {
             self.watched.push(stream);
         }
     }
@@ -68,12 +88,12 @@ impl Publishers {
 impl State {
     pub(super) fn add_publisher(&mut self, topic: Topic, tag: TypeTag, collector: Collector) {
         let stream = collector.stream;
-        let (quiet_turns, watched, holding, collected, released, released_at_tick) =
+        let (quiet_turns, watch, holding, collected, released, released_at_tick) =
             Default::default();
         let publication = Publication {
             collector,
             quiet_turns,
-            watched,
+            watch,
             holding,
             collected,
             released,
@@ -89,39 +109,48 @@ impl State {
     pub(super) fn collect(&mut self, unwatch: bool) -> bool {
         let (mut index, mut busy) = (0, false);
         while let Some(&stream) = self.publishers.watched.get(index) {
-            let watched = self.publishers.all.get_mut(&stream).is_some_and(|publication| {
-                publication.quiet_turns += 1;
-                publication.watched = !unwatch && publication.quiet_turns < QUIET_TURNS;
-                if !publication.watched {
-                    publication.collector.unwatch();
-                    publication.list_as_holding(&mut self.publishers.holding);
+            let Publishers { all, watched, holding } = &mut self.publishers;
+            let Some(publication) = all.get_mut(&stream) else {
+                watched.swap_remove(index);
+                continue;
+            };
+            index += 1;
+            match publication.watch {
+                Watch::On if !unwatch && publication.quiet_turns < QUIET_TURNS => {
+                    publication.quiet_turns += 1;
                 }
-                publication.watched
-            });
-            if watched {
-                index += 1;
-            } else {
-                self.publishers.watched.swap_remove(index);
+                Watch::On => {
+                    publication.collector.unwatch();
+                    publication.watch = Watch::Until(self.clock.now() + LAST_LOOK);
+                }
+                Watch::Until(end) if self.now < end => {}
+                Watch::Until(_) | Watch::Off => {
+                    publication.watch = Watch::Off;
+                    publication.list_as_holding(holding);
+                    index -= 1;
+                    watched.swap_remove(index);
+                }
             }
-            busy |= self.collect_from(stream);
+            if publication.collector.has_news() {
+                busy |= self.collect_from(stream);
+            }
         }
         busy
     }
 
-    #[inline]
     fn collect_from(&mut self, stream: StreamId) -> bool {
-        let Some(publication) = self.publishers.all.get_mut(&stream) else { return false };
+        let Some(mut publication) = self.publishers.all.get_mut(&stream) else { return false };
         let (flush, close) = publication.collector.take_requests();
         let mut busy = flush || close;
-        while let Some(publication) = self.publishers.all.get_mut(&stream)
-            && let Some((records, count)) = publication.collector.take()
-        {
+        while let Some((records, count)) = publication.collector.take() {
             publication.collected += records.len() as u64;
             (publication.quiet_turns, busy) = (0, true);
             publication.list_as_holding(&mut self.publishers.holding);
             // A subscriber made before these were written must get them.
             if self.hub.has_commands() {
                 self.obey_commands();
+                let Some(same) = self.publishers.all.get_mut(&stream) else { return true };
+                publication = same;
             }
             self.node.publish(stream, records, count);
         }
@@ -162,14 +191,26 @@ impl State {
         self.hub.audiences.remove(&stream);
     }
 
-    /// Frees the registered blocks of slow publishers, and of stalled ones.
+    fn reclaim_idle_blocks(&mut self) {
+        let Publishers { all, holding, .. } = &mut self.publishers;
+        let idle = |stream| all.get_mut(stream)?.collector.idle_block();
+        let (sizes, wardens): (Vec<usize>, Vec<_>) = holding.iter().filter_map(idle).unzip();
+        if sizes.iter().sum::<usize>() >= WORTH_RECLAIMING {
+            Warden::close_all(&wardens);
+        }
+    }
+
+    /// Frees the blocks of slow publishers, and the registered blocks of stalled ones.
     pub(super) fn tidy_publishers(&mut self) {
+        self.reclaim_idle_blocks();
+        // Each stays marked as holding, so that collecting does not list it twice.
         for stream in std::mem::take(&mut self.publishers.holding) {
+            self.collect_from(stream);
             let Some(publication) = self.publishers.all.get_mut(&stream) else { continue };
             let Publication { collected, released, .. } = *publication;
             let stalled =
                 std::mem::replace(&mut publication.released_at_tick, released) == released;
-            publication.holding = publication.collector.reclaim_if_slow() || released < collected;
+            publication.holding = publication.collector.has_block() || released < collected;
             self.publishers.holding.extend(publication.holding.then_some(stream));
             if stalled {
                 self.node.relocate(stream, |memory, records| {

@@ -15,8 +15,7 @@ impl Engine {
     pub(crate) fn lend(&self, owner: Owner, queue: Rc<dyn SendQueue>) {
         let limits = queue.limits();
         self.tell(|state| {
-            let prefix =
-                if let Owner::Link(_) = owner { &[] } else { state.node.datagram_header() };
+            let prefix = matches!(owner, Owner::Multicast(_)).then(|| state.node.datagram_header());
             state.queues.insert(owner, Outlet::new(&queue, limits, prefix));
         });
     }

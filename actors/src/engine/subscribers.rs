@@ -1,5 +1,7 @@
 //! Hands each stream's items to its subscribers, and their credit back to the stream.
 
+use std::cell::RefCell;
+use std::rc::Rc;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
@@ -12,15 +14,18 @@ use crate::handoff::{Chute, Feed, Letter, Post};
 
 const SPILL_BLOCK: usize = 4 << 10;
 
+type SharedChute = Rc<RefCell<Chute>>;
+
 struct Reader {
     subscription: SubscriptionId,
+    chute: SharedChute,
     feed: Arc<Feed>,
     /// What lies before this is not for it.
     start: Position,
 }
 
 struct Subscription {
-    chute: Chute,
+    chute: SharedChute,
     sources: FxHashSet<Source>,
 }
 
@@ -36,12 +41,15 @@ pub struct Subscribers {
     all: FxHashMap<SubscriptionId, Subscription>,
     streams: FxHashMap<Source, Readership>,
     /// Those to wake at the end of the turn.
-    unannounced: Vec<SubscriptionId>,
+    unannounced: Vec<SharedChute>,
 }
 
 impl Subscribers {
     pub fn add(&mut self, id: SubscriptionId, chute: Chute) {
-        self.all.insert(id, Subscription { chute, sources: FxHashSet::default() });
+        self.all.insert(
+            id,
+            Subscription { chute: Rc::new(chute.into()), sources: FxHashSet::default() },
+        );
     }
 
     /// Gives the streams that it may have been holding back.
@@ -59,7 +67,7 @@ impl Subscribers {
         subscription.sources.insert(origin.source);
         let readers = &mut self.streams.entry(origin.source).or_default().readers;
         let feed = Arc::new(Feed { origin, consumed: start.offset.into() });
-        readers.push(Reader { subscription: id, feed, start });
+        readers.push(Reader { subscription: id, chute: subscription.chute.clone(), feed, start });
     }
 
     pub fn detach(&mut self, source: Source) {
@@ -87,46 +95,60 @@ impl Subscribers {
         if let Item::Messages { records, .. } = &mut item
             && records.pins_more()
         {
-            let quota = (pool.size() / pool.block_size() / 4) as u32;
-            let mut hoards = |reader: &Reader| {
-                let subscription = self.all.get_mut(&reader.subscription);
-                subscription.is_some_and(|it| it.chute.would_pass_quota(records, quota))
-            };
-            if (records.is_registered() && !pool.has_spare()) || readers.iter().any(&mut hoards) {
+            let quota = pool.blocks() as u32 / 4;
+            let hoards = |it: &Reader| it.chute.borrow_mut().would_pass_quota(records, quota);
+            if (records.is_registered() && !pool.has_spare()) || readers.iter().any(hoards) {
                 spill.move_to_heap(records, pool, SPILL_BLOCK);
             }
         }
-        for (reader, item) in readers.iter().zip(std::iter::repeat_n(item, readers.len())) {
-            if let Some(item) = part_from(reader.start, item, through)
-                && let Some(subscription) = self.all.get_mut(&reader.subscription)
-            {
-                let letter =
-                    Letter { feed: reader.feed.clone(), item, receipt: report.then_some(through) };
-                if subscription.chute.push(Post::Letter(letter)) {
-                    self.unannounced.push(reader.subscription);
-                }
-            }
+        let Some((last, others)) = readers.split_last() else { return };
+        let (receipt, unannounced) = (report.then_some(through), &mut self.unannounced);
+        for reader in others {
+            reader.deliver(item.clone(), through, receipt, unannounced);
         }
+        last.deliver(item, through, receipt, unannounced);
     }
 
     pub fn post(&mut self, id: SubscriptionId, post: Post) {
-        if self.all.get_mut(&id).is_some_and(|it| it.chute.push(post)) {
-            self.unannounced.push(id);
-        }
+        self.all.get(&id).inspect(|it| push(&it.chute, post, &mut self.unannounced));
     }
 
     #[inline]
     pub fn announce(&mut self) {
-        while let Some(id) = self.unannounced.pop() {
-            if let Some(subscription) = self.all.get_mut(&id) {
-                subscription.chute.announce();
-            }
+        while let Some(chute) = self.unannounced.pop() {
+            chute.borrow_mut().announce();
         }
     }
 }
 
+impl Reader {
+    #[inline(always)]
+    fn deliver(
+        &self,
+        item: Item<Bytes>,
+        through: u64,
+        receipt: Option<u64>,
+        unannounced: &mut Vec<SharedChute>,
+    ) {
+        let is_all_its_own = matches!(&item, Item::Messages { records, .. }
+            if through - records.len() as u64 >= self.start.offset);
+        let item = if is_all_its_own { Some(item) } else { part_from(self.start, item, through) };
+        if let Some(item) = item {
+            let letter = Letter { feed: self.feed.clone(), item, receipt };
+            push(&self.chute, Post::Letter(letter), unannounced);
+        }
+    }
+}
+
+#[inline(always)]
+fn push(chute: &SharedChute, post: Post, unannounced: &mut Vec<SharedChute>) {
+    if chute.borrow_mut().push(post) {
+        unannounced.push(chute.clone());
+    }
+}
+
 /// What lies at or after `start`, of an item that ends at `through`.
-#[inline]
+#[cold]
 fn part_from(start: Position, item: Item<Bytes>, through: u64) -> Option<Item<Bytes>> {
     Some(match item {
         Item::Lost { next_sequence } => {

@@ -8,7 +8,7 @@ use std::task::Waker;
 use async_broadcast::{InactiveReceiver, Receiver, Sender};
 use crossbeam_queue::{ArrayQueue, SegQueue};
 use dashmap::DashMap;
-use fabricast_fabric::memory::Pool;
+use fabricast_fabric::memory::{Pool, Warden};
 use fabricast_wire::{
     Audience, Counters, Event, Settings, Source, StreamId, SubscriptionId, Topic, TypeTag,
 };
@@ -76,6 +76,7 @@ impl Hub {
     pub(crate) fn new(settings: Settings, pool: Pool, fabric: &'static str) -> Arc<Self> {
         let (mut events, reader) = async_broadcast::broadcast(EVENTS_KEPT);
         events.set_overflow(true);
+        Warden::enlist();
         Arc::new(Self {
             settings,
             pool,

@@ -10,6 +10,7 @@ use fabricast_wire::{Item, Mismatch, Origin, SubscriptionId};
 
 use super::sync::{AtomicBool, AtomicU32, AtomicU64, AtomicWaker};
 use super::{Bell, Command, Hub, Stopped, ring};
+use crate::UNWAKEABLE;
 
 /// One stream, as one subscriber reads it.
 pub struct Feed {
@@ -64,7 +65,7 @@ pub fn pair(hub: &Arc<Hub>, id: SubscriptionId) -> (Inbox, Chute) {
 }
 
 impl Inbox {
-    #[inline]
+    #[inline(always)]
     fn pop(&mut self) -> Option<Post> {
         let (post, blocks) = self.posts.pop()?;
         self.shared.blocks_taken.store(blocks, Ordering::Relaxed);
@@ -72,12 +73,11 @@ impl Inbox {
     }
 
     /// All that was delivered comes before `Stopped`.
-    #[inline]
+    #[inline(always)]
     pub fn try_take(&mut self) -> Result<Option<Post>, Stopped> {
+        let has_stopped = self.shared.stopped.load(Ordering::Acquire);
         match self.pop() {
-            None if self.shared.stopped.load(Ordering::Acquire) => {
-                self.pop().map(Some).ok_or(Stopped)
-            }
+            None if has_stopped => Err(Stopped),
             post => Ok(post),
         }
     }
@@ -86,6 +86,8 @@ impl Inbox {
     pub fn poll_take(&mut self, cx: &mut Context<'_>) -> Poll<Result<Post, Stopped>> {
         if let Some(post) = self.try_take()? {
             return Poll::Ready(Ok(post));
+        } else if cx.waker().will_wake(UNWAKEABLE) {
+            return Poll::Pending;
         }
         self.shared.reader.register(cx.waker());
         self.try_take().transpose().map_or(Poll::Pending, Poll::Ready)
@@ -118,7 +120,7 @@ impl Chute {
     }
 
     /// True if it is the first since [`announce`](Self::announce).
-    #[inline]
+    #[inline(always)]
     pub fn push(&mut self, post: Post) -> bool {
         if let Post::Letter(Letter { item: Item::Messages { records, .. }, .. }) = &post
             && records.pins_more()

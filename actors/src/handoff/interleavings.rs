@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::task::Poll;
 use std::time::Duration;
 
-use fabricast_fabric::memory::Pool;
+use fabricast_fabric::memory::{Pool, Warden};
 use fabricast_wire::*;
 use shuttle::future::block_on;
 use shuttle::scheduler::RandomScheduler;
@@ -87,8 +87,8 @@ fn an_engine_that_sleeps_and_reclaims_blocks_collects_every_message_before_the_c
                     outbox.wake_on_change(cx.waker());
                     if outbox.has_room() { Poll::Ready(()) } else { Poll::Pending }
                 }));
-                let mut draft = outbox.draft();
-                draft.reserve(len).unwrap()[..len].fill(number as u8);
+                let mut draft = outbox.draft(len).unwrap();
+                draft.room()[..len].fill(number as u8);
                 draft.commit(len);
             }
         });
@@ -96,13 +96,15 @@ fn an_engine_that_sleeps_and_reclaims_blocks_collects_every_message_before_the_c
         block_on(poll_fn(|cx| {
             loop {
                 while hub.take_bell().is_some() {}
+                // Shuttle delays no store, so one more look is enough.
                 collector.unwatch();
                 let (_, close) = collector.take_requests();
                 while let Some((records, _)) = collector.take() {
                     collected.extend_from_slice(&records);
                     collector.release(collected.len() as u64);
                 }
-                (0..2).for_each(|_| _ = collector.reclaim_if_slow());
+                let idle = collector.idle_block().or_else(|| collector.idle_block());
+                Warden::close_all(idle.map(|(_, warden)| warden).as_slice());
                 if close {
                     return Poll::Ready(());
                 } else if hub.wake_on_work(cx.waker()) {

@@ -1,17 +1,15 @@
 //! From one publisher to the engine. Messages are written once, into the blocks that are sent.
 
-use std::mem::ManuallyDrop;
-use std::sync::atomic::Ordering;
+use std::sync::atomic::{Ordering, compiler_fence};
 use std::sync::{Arc, Mutex, MutexGuard};
 use std::task::Waker;
 
 use crossbeam_utils::CachePadded;
-use crossbeam_utils::atomic::AtomicCell;
-use fabricast_fabric::memory::{Appender, Bytes, Follower};
-use fabricast_wire::record::{self, ALIGN, HEADER, Header, MESSAGE, START};
+use fabricast_fabric::memory::{Appender, Bytes, Follower, Warden, Writer, log};
+use fabricast_wire::record::{self, HEADER, Header, MESSAGE, OVERHEAD, START};
 use fabricast_wire::{Audience, MAX_PEERS, Mismatch, Name, NodeId, StreamId};
 
-use super::sync::{AtomicBool, AtomicU8, AtomicU64, AtomicWaker, fence};
+use super::sync::{AtomicBool, AtomicU8, AtomicU64, AtomicWaker, step};
 use super::{Bell, Hub, lock, ring};
 
 /// A publisher's blocks start at this size and double as it fills them, so that only busy
@@ -68,8 +66,6 @@ impl Progress {
 
 #[derive(Default)]
 struct Shared {
-    /// Empty while the publisher writes. The engine takes it from one that has gone quiet.
-    appender: CachePadded<AtomicCell<Option<Appender>>>,
     /// Whether the engine will look again without a bell.
     watched: AtomicBool,
     requests: AtomicU8,
@@ -81,14 +77,24 @@ struct Shared {
 
 /// The publisher's end. Dropping it closes the stream.
 pub struct Outbox {
-    shared: Arc<Shared>,
-    blocks: ring::Sender<Follower>,
-    hub: Arc<Hub>,
-    stream: StreamId,
+    line: Line,
+    blocks: Blocks,
     published: u64,
     /// Up to here there is known to be room.
     limit: u64,
-    block_size: usize,
+}
+
+/// How a publisher reaches the engine.
+struct Line {
+    shared: Arc<Shared>,
+    hub: Arc<Hub>,
+    stream: StreamId,
+}
+
+struct Blocks {
+    writer: Writer,
+    followers: ring::Sender<Follower>,
+    size: usize,
 }
 
 /// The engine's end.
@@ -98,10 +104,11 @@ pub struct Collector {
     blocks: ring::Receiver<Follower>,
     block: Option<Follower>,
     changed_block: bool,
+    warden: Warden,
 }
 
 pub fn pair(hub: &Arc<Hub>, stream: StreamId) -> (Outbox, Collector) {
-    let (sender, receiver) = ring::ring();
+    let ((sender, receiver), (writer, warden)) = (ring::ring(), log());
     let shared = Arc::new(Shared { watched: true.into(), ..Shared::default() });
     let collector = Collector {
         stream,
@@ -109,9 +116,11 @@ pub fn pair(hub: &Arc<Hub>, stream: StreamId) -> (Outbox, Collector) {
         blocks: receiver,
         block: None,
         changed_block: false,
+        warden,
     };
-    let (hub, published, limit, block_size) = (hub.clone(), 0, 0, 0);
-    (Outbox { shared, blocks: sender, hub, stream, published, limit, block_size }, collector)
+    let line = Line { shared, hub: hub.clone(), stream };
+    let blocks = Blocks { writer, followers: sender, size: 0 };
+    (Outbox { line, blocks, published: 0, limit: 0 }, collector)
 }
 
 impl Outbox {
@@ -122,67 +131,100 @@ impl Outbox {
 
     /// Every matched node has all before this offset.
     pub fn released(&self) -> u64 {
-        self.shared.released.load(Ordering::Acquire)
+        self.line.shared.released.load(Ordering::Acquire)
     }
 
     #[inline]
     pub fn is_stopped(&self) -> bool {
-        self.shared.stopped.load(Ordering::Relaxed)
+        self.line.shared.stopped.load(Ordering::Relaxed)
     }
 
     /// Whether one more message, of any size, may be written.
     #[inline]
     pub fn has_room(&mut self) -> bool {
         self.published < self.limit || {
-            self.limit = self.released() + self.hub.settings.send_buffer as u64;
+            self.limit = self.released() + self.line.hub.settings.send_buffer as u64;
             self.published < self.limit
         }
     }
 
     pub fn progress(&self) -> MutexGuard<'_, Progress> {
-        lock(&self.shared.progress)
+        lock(&self.line.shared.progress)
     }
 
     pub fn audience(&self) -> Vec<Audience> {
-        self.hub.audiences.get(&self.stream).map_or(Vec::new(), |audience| audience.clone())
+        self.line
+            .hub
+            .audiences
+            .get(&self.line.stream)
+            .map_or(Vec::new(), |audience| audience.clone())
     }
 
     /// Wakes the task at the next change of `released` or `progress`.
     pub fn wake_on_change(&self, waker: &Waker) {
-        self.shared.writer.register(waker);
+        self.line.shared.writer.register(waker);
     }
 
+    /// Starts a message, if the open block has room for `len` bytes.
+    #[inline(always)]
+    pub fn try_draft(&mut self, len: usize) -> Option<Draft<'_>> {
+        let Self { line, blocks, published, .. } = self;
+        step();
+        let appender = blocks.writer.append().filter(|it| it.peek().len() >= needed(len))?;
+        Some(Draft { appender, line, published })
+    }
+
+    /// Starts a message, with room for `len` bytes.
     #[inline]
-    pub fn draft(&mut self) -> Draft<'_> {
-        Draft { appender: ManuallyDrop::new(self.shared.appender.take()), outbox: self }
-    }
-
-    #[cold]
-    fn next_block(&mut self, len: usize, filled_one: bool) -> Result<Appender, OutOfMemory> {
-        let (pool, needed) = (&self.hub.pool, START + record::size(len));
-        let doubled = if filled_one { self.block_size * 2 } else { FIRST_BLOCK };
-        self.block_size = doubled.max(needed).min(pool.block_size());
-        let size = self.block_size.max(needed);
-        let block = if size < REGISTERED_FROM { pool.heap(size) } else { pool.spare_or_heap(size) };
-        let (appender, follower) = block.ok_or(OutOfMemory)?.into_log(START as u32);
-        self.blocks.push(follower);
-        Ok(appender)
+    pub fn draft(&mut self, len: usize) -> Result<Draft<'_>, OutOfMemory> {
+        let Self { line, blocks: Blocks { writer, followers, size }, published, .. } = self;
+        let pool = &line.hub.pool;
+        let appender = writer.append_or_open(needed(len), START, |filled_one| {
+            *size = if filled_one { *size * 2 } else { FIRST_BLOCK };
+            *size = (*size).max(START + needed(len)).min(pool.block_size());
+            let size = (*size).max(START + needed(len));
+            if size < REGISTERED_FROM { pool.heap(size) } else { pool.spare_or_heap(size) }
+        });
+        let (appender, follower) = appender.ok_or(OutOfMemory)?;
+        if let Some(follower) = follower {
+            followers.push(follower);
+            // The engine must learn of the block even if nothing is ever committed to it.
+            line.notify();
+        }
+        Ok(Draft { appender, line, published })
     }
 
     pub fn request_flush(&self) {
-        self.shared.requests.fetch_or(FLUSH, Ordering::Release);
-        self.notify();
+        self.line.request(FLUSH);
     }
 
     pub fn request_close(&self) {
-        self.shared.requests.fetch_or(CLOSE, Ordering::Release);
+        self.line.request(CLOSE);
+    }
+}
+
+impl Drop for Outbox {
+    fn drop(&mut self) {
+        self.request_close();
+    }
+}
+
+/// No message is too long for 32 bits, and the sum is then seen not to overflow.
+#[inline]
+fn needed(len: usize) -> usize {
+    len as u32 as usize + OVERHEAD
+}
+
+impl Line {
+    fn request(&self, request: u8) {
+        self.shared.requests.fetch_or(request, Ordering::Release);
         self.notify();
     }
 
+    /// It takes no fence: see [`Collector::unwatch`].
     #[inline]
     fn notify(&self) {
-        // Pairs with the fence in `Collector::unwatch`.
-        fence(Ordering::SeqCst);
+        compiler_fence(Ordering::SeqCst);
         if !self.shared.watched.load(Ordering::Relaxed) {
             self.ring();
         }
@@ -196,63 +238,46 @@ impl Outbox {
     }
 }
 
-impl Drop for Outbox {
-    fn drop(&mut self) {
-        self.request_close();
-    }
-}
-
 /// One message being written. Dropping it publishes nothing.
 pub struct Draft<'a> {
-    outbox: &'a mut Outbox,
-    /// It always goes back to the outbox.
-    appender: ManuallyDrop<Option<Appender>>,
+    appender: Appender<'a>,
+    line: &'a Line,
+    published: &'a mut u64,
 }
 
 impl Draft<'_> {
-    /// Where the message goes, on a 16-byte boundary. It is empty until the first `reserve`.
+    /// Where the message goes, on a 16-byte boundary.
     #[inline]
     pub fn room(&mut self) -> &mut [u8] {
-        let spare = self.appender.as_mut().map(Appender::spare).unwrap_or_default();
-        let records = spare.len() & !(ALIGN - 1);
-        spare.get_mut(HEADER..records).unwrap_or_default()
+        record::place_in(self.appender.spare())
     }
 
     /// The first `len` bytes of the room.
     #[inline]
     pub fn written(&self, len: usize) -> &[u8] {
-        self.appender.as_ref().map_or(&[], |appender| &appender.peek()[HEADER..][..len])
-    }
-
-    /// Gives room for at least `len` bytes.
-    #[inline]
-    pub fn reserve(&mut self, len: usize) -> Result<&mut [u8], OutOfMemory> {
-        if self.room().len() < len.max(1) {
-            *self.appender = Some(self.outbox.next_block(len, self.appender.is_some())?);
-        }
-        Ok(self.room())
+        &self.appender.peek()[HEADER..][..len]
     }
 
     /// Publishes the first `len` bytes of the room.
     #[inline(always)]
     pub fn commit(mut self, len: usize) {
-        let Some(appender) = &mut *self.appender else { return };
         let header = Header { len, kind: MESSAGE };
-        header.enclose(appender.spare());
-        appender.commit(header.size());
-        self.outbox.published += header.size() as u64;
-    }
-}
-
-impl Drop for Draft<'_> {
-    #[inline(always)]
-    fn drop(&mut self) {
-        self.outbox.shared.appender.store(self.appender.take());
-        self.outbox.notify();
+        header.enclose(self.appender.spare());
+        step();
+        self.appender.commit(header.size());
+        *self.published += header.size() as u64;
+        self.line.notify();
     }
 }
 
 impl Collector {
+    /// Whether there may be a request, or something to take.
+    #[inline]
+    pub fn has_news(&self) -> bool {
+        self.block.as_ref().is_none_or(Follower::has_news)
+            || self.shared.requests.load(Ordering::Relaxed) != 0
+    }
+
     /// Whether a flush, and whether a close, was asked for. They cover what `take` gives next.
     #[inline]
     pub fn take_requests(&self) -> (bool, bool) {
@@ -277,20 +302,21 @@ impl Collector {
         }
     }
 
-    /// Asks for a bell at the next change. Look once more afterwards.
+    /// Asks for a bell at the next change. A commit may cross the request, so go on looking for
+    /// longer than a store takes to reach another core.
     pub fn unwatch(&self) {
-        self.shared.watched.store(false, Ordering::Relaxed);
-        fence(Ordering::SeqCst);
+        self.shared.watched.store(false, Ordering::SeqCst);
     }
 
-    /// Takes the block from a publisher that has not filled one since the last call.
-    /// True if it may still have one.
-    pub fn reclaim_if_slow(&mut self) -> bool {
-        if !std::mem::take(&mut self.changed_block) {
-            drop(self.shared.appender.take());
-            self.block.take_if(|block| block.is_finished());
-        }
+    pub fn has_block(&self) -> bool {
         self.block.is_some()
+    }
+
+    /// The size of the block and what can close it, if none was filled since the last call.
+    pub fn idle_block(&mut self) -> Option<(usize, Warden)> {
+        let is_slow = !std::mem::take(&mut self.changed_block);
+        let block = self.block.as_ref().filter(|_| is_slow)?;
+        Some((block.block_size(), self.warden.clone()))
     }
 
     /// Makes the publisher fail from its next message on.

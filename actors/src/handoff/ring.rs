@@ -19,7 +19,7 @@ pub fn ring<T>() -> (Sender<T>, Receiver<T>) {
 }
 
 impl<T> Sender<T> {
-    #[inline]
+    #[inline(always)]
     pub fn push(&mut self, item: T) {
         if self.0.cached_slots() < 2 && self.0.slots() < 2 {
             self.grow();
@@ -34,7 +34,7 @@ impl<T> Sender<T> {
         self.0 = producer;
     }
 
-    #[inline]
+    #[inline(always)]
     fn push_slot(&mut self, slot: Slot<T>) {
         step();
         assert!(self.0.push(slot).is_ok(), "one slot is always left free");
@@ -42,14 +42,19 @@ impl<T> Sender<T> {
 }
 
 impl<T> Receiver<T> {
-    #[inline]
+    #[inline(always)]
     pub fn pop(&mut self) -> Option<T> {
-        loop {
-            step();
-            match self.0.pop().ok()? {
-                Slot::Item(item) => return Some(item),
-                Slot::Next(next) => self.0 = *next,
-            }
+        step();
+        match self.0.pop().ok()? {
+            Slot::Item(item) => Some(item),
+            Slot::Next(next) => self.move_on(*next),
         }
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn move_on(&mut self, next: Consumer<Slot<T>>) -> Option<T> {
+        self.0 = next;
+        self.pop()
     }
 }

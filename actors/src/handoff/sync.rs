@@ -8,7 +8,7 @@ pub use shuffled::*;
 
 #[cfg(not(test))]
 mod real {
-    pub use std::sync::atomic::{AtomicBool, AtomicU8, AtomicU32, AtomicU64, fence};
+    pub use std::sync::atomic::{AtomicBool, AtomicU8, AtomicU32, AtomicU64};
 
     pub use atomic_waker::AtomicWaker;
 
@@ -18,7 +18,7 @@ mod real {
 
 #[cfg(test)]
 mod shuffled {
-    pub use shuttle::sync::atomic::{AtomicBool, AtomicU8, AtomicU32, AtomicU64, fence};
+    pub use shuttle::sync::atomic::{AtomicBool, AtomicU8, AtomicU32, AtomicU64};
 
     /// Comes before an operation of another crate, which shuttle cannot see into.
     pub fn step() {

@@ -23,9 +23,9 @@ const ALIGN: usize = 16;
 pub(super) struct Storage {
     views: AtomicUsize,
     /// Written for each message, so it keeps clear of `views`.
-    progress: CachePadded<AtomicU64>,
-    start: NonNull<u8>,
-    len: usize,
+    pub progress: CachePadded<AtomicU64>,
+    pub start: NonNull<u8>,
+    pub len: usize,
     backing: Backing,
     home: Weak<Shelf>,
 }
@@ -84,7 +84,7 @@ impl Drop for Storage {
 }
 
 /// One count on a lent block.
-struct Share(NonNull<Storage>);
+pub(super) struct Share(pub NonNull<Storage>);
 
 // SAFETY: the count is atomic, and `Storage` is `Send` and `Sync`.
 unsafe impl Send for Share {}
@@ -128,19 +128,12 @@ fn go_home(storage: Box<Storage>) {
 }
 
 /// A whole block, on a 16-byte boundary. It holds whatever its last user left.
-pub struct Block(Share);
+pub struct Block(pub(super) Share);
 
 impl Block {
     pub fn into_buffer(self) -> Buffer {
         let offsets = 0..self.0.len;
         Buffer(Bytes::within(self.0, offsets))
-    }
-
-    /// Makes a log that one thread appends to, from byte `start`, while another reads.
-    pub fn into_log(self, start: u32) -> (Appender, Follower) {
-        assert!(start as usize <= self.0.len && self.0.len <= u32::MAX as usize);
-        self.0.progress.store(start.into(), Ordering::Relaxed);
-        (Appender(self.0.clone()), Follower { share: self.0, taken: start.into() })
     }
 }
 
@@ -159,7 +152,7 @@ unsafe impl Sync for Bytes {}
 
 impl Bytes {
     #[inline]
-    fn within(share: Share, offsets: Range<usize>) -> Self {
+    pub(super) fn within(share: Share, offsets: Range<usize>) -> Self {
         Self { start: share.start, len: share.len, share }.narrow(offsets)
     }
 
@@ -261,76 +254,5 @@ impl DerefMut for Buffer {
     fn deref_mut(&mut self) -> &mut [u8] {
         // SAFETY: no other view overlaps a `Buffer`.
         unsafe { slice::from_raw_parts_mut(self.0.start.as_ptr(), self.0.len) }
-    }
-}
-
-// `progress` holds the end of what is committed, above that the number of commits, then `CLOSED`.
-const ONE_COMMIT: u64 = 1 << 32;
-const CLOSED: u64 = 1 << 63;
-
-#[inline]
-fn end_of(progress: u64) -> usize {
-    progress as u32 as usize
-}
-
-/// The writing end of a log. It is one pointer, so that it fits an atomic cell.
-pub struct Appender(Share);
-
-impl Appender {
-    /// The room after the last commit.
-    #[inline]
-    pub fn spare(&mut self) -> &mut [u8] {
-        let end = end_of(self.0.progress.load(Ordering::Relaxed));
-        // SAFETY: `end` never passes the block's end, and the follower views only what is before it.
-        unsafe { slice::from_raw_parts_mut(self.0.start.as_ptr().add(end), self.0.len - end) }
-    }
-
-    /// The same room, to read.
-    #[inline]
-    pub fn peek(&self) -> &[u8] {
-        let end = end_of(self.0.progress.load(Ordering::Relaxed));
-        // SAFETY: as in `spare`, which cannot be called while this borrow lasts.
-        unsafe { slice::from_raw_parts(self.0.start.as_ptr().add(end), self.0.len - end) }
-    }
-
-    /// Hands the first `len` spare bytes to the follower.
-    #[inline]
-    pub fn commit(&mut self, len: usize) {
-        let progress = self.0.progress.load(Ordering::Relaxed);
-        assert!(len > 0 && len <= self.0.len - end_of(progress));
-        self.0.progress.store(progress + ONE_COMMIT + len as u64, Ordering::Release);
-    }
-}
-
-impl Drop for Appender {
-    #[cold]
-    fn drop(&mut self) {
-        self.0.progress.fetch_or(CLOSED, Ordering::Release);
-    }
-}
-
-/// The reading end of a log.
-pub struct Follower {
-    share: Share,
-    taken: u64,
-}
-
-impl Follower {
-    /// What was committed since the last call, and in how many commits.
-    #[inline]
-    pub fn take(&mut self) -> Option<(Bytes, u64)> {
-        let progress = self.share.progress.load(Ordering::Acquire) & !CLOSED;
-        if progress == self.taken {
-            return None;
-        }
-        let taken = std::mem::replace(&mut self.taken, progress);
-        let bytes = Bytes::within(self.share.clone(), end_of(taken)..end_of(progress));
-        Some((bytes, (progress - taken) / ONE_COMMIT))
-    }
-
-    /// Whether the appender is gone and all has been taken.
-    #[inline]
-    pub fn is_finished(&self) -> bool {
-        self.share.progress.load(Ordering::Acquire) == self.taken | CLOSED
     }
 }

@@ -4,10 +4,13 @@
 
 #[allow(unsafe_code)]
 mod block;
+#[allow(unsafe_code)]
+mod log;
 mod paging;
 mod pool;
 
-pub use block::{Appender, Block, Buffer, Bytes, Follower};
+pub use block::{Block, Buffer, Bytes};
 pub use fabricast_wire::Payload;
+pub use log::{Appender, Follower, Warden, Writer, log};
 pub use paging::Paging;
 pub use pool::{Carver, Pool};

@@ -37,10 +37,6 @@ impl Shelf {
     fn take(&self) -> Option<Box<Storage>> {
         self.warm.pop().or_else(|| self.cold.pop())
     }
-
-    fn len(&self) -> usize {
-        self.warm.len() + self.cold.len()
-    }
 }
 
 /// One region of fixed size, for a device to register, and heap blocks for what does not fit.
@@ -85,10 +81,16 @@ impl Pool {
         self.0.block_size
     }
 
+    pub fn blocks(&self) -> usize {
+        self.size() >> self.0.block_size.trailing_zeros()
+    }
+
     /// Whether more is free than the reserve, which keeps receive and send queues going whatever
     /// the application holds.
     pub fn has_spare(&self) -> bool {
-        self.0.registered.len() * self.0.block_size > self.size() / 8
+        let (Shelf { warm, cold }, reserve) = (&*self.0.registered, self.blocks() / 8);
+        let cold = cold.len();
+        cold > reserve || cold + warm.len() > reserve
     }
 
     /// A registered block, from the reserve if need be. For memory that soon comes back.
@@ -191,27 +193,6 @@ mod tests {
         let mut buffer = smallest_pool().registered().unwrap().into_buffer();
         buffer[..5].copy_from_slice(b"still");
         assert_eq!(&*buffer.freeze(0..5), b"still");
-    }
-
-    #[test]
-    fn a_follower_sees_every_commit_of_another_thread() {
-        let (mut appender, mut follower) = smallest_pool().heap(50_008).unwrap().into_log(8);
-        let writer = std::thread::spawn(move || {
-            for number in 0..50_000 {
-                appender.spare()[0] = number as u8;
-                appender.commit(1);
-            }
-        });
-        let (mut seen, mut commits) = (Vec::new(), 0);
-        while !follower.is_finished() {
-            if let Some((bytes, count)) = follower.take() {
-                seen.extend_from_slice(&bytes);
-                commits += count;
-            }
-        }
-        writer.join().unwrap();
-        assert_eq!(commits, 50_000);
-        assert!(seen.into_iter().eq((0..50_000).map(|number| number as u8)));
     }
 
     #[test]

@@ -175,9 +175,9 @@ impl Device for SimDevice {
         Ok(Box::new(Region(self.0.clone(), RemoteBytes { address, len, key })))
     }
 
-    fn poll(&self, completions: &mut Vec<Completion>) -> bool {
+    fn poll(&self, completions: &mut Vec<Completion>) -> Backlog {
         let world = &mut *self.0.world.borrow_mut();
-        let Some(device) = world.devices.get_mut(&self.0.id) else { return false };
+        let Some(device) = world.devices.get_mut(&self.0.id) else { return Backlog::None };
         let count = device.completions.len().min(COMPLETIONS_PER_POLL);
         for (queue, completion) in device.completions.drain(..count) {
             let link = world.links.get_mut(&queue).map(|link| &mut link.queue);
@@ -194,7 +194,7 @@ impl Device for SimDevice {
             }
             completions.push(completion);
         }
-        !device.completions.is_empty()
+        (!device.completions.is_empty()).into()
     }
 
     fn poll_ready(&self, cx: &mut Context<'_>) -> Poll<()> {

@@ -16,7 +16,9 @@ use super::packets::Reader;
 use super::{Events, handshake};
 use crate::error::Doing;
 use crate::memory::{Block, Bytes, Pool};
-use crate::{Completion, Device, Error, Exposed, Link, Listener, Multicast, Result, Token};
+use crate::{
+    Backlog, Completion, Device, Error, Exposed, Link, Listener, Multicast, Result, Token,
+};
 
 const EVENTS_PER_POLL: usize = 32;
 /// A socket that alone was ready this often in a row is read without asking epoll first, which
@@ -29,8 +31,8 @@ pub trait Endpoint {
     /// Whether it carries datagrams. Those are read last, so that a packet on a link never
     /// overtakes a datagram that arrived before it.
     fn is_multicast(&self) -> bool;
-    /// True if more may be waiting.
-    fn receive(&self, completions: &mut Vec<Completion>) -> bool;
+    /// With `on_chance`, nothing has said that there is anything to read.
+    fn receive(&self, completions: &mut Vec<Completion>, on_chance: bool) -> Backlog;
     fn resume_sending(&self);
 }
 
@@ -132,17 +134,6 @@ impl SocketDevice {
         Ok(Self { sockets, favourite: Favourite::default() })
     }
 
-    fn read_directly(&self, endpoint: &dyn Endpoint, completions: &mut Vec<Completion>) -> bool {
-        let before = completions.len();
-        let more = endpoint.receive(completions);
-        // A link's packets may have overtaken datagrams, so epoll is asked next.
-        let overtook = !endpoint.is_multicast() && completions.len() > before;
-        if overtook {
-            self.favourite.reads_left.set(0);
-        }
-        more || overtook
-    }
-
     fn read_ready(&self, completions: &mut Vec<Completion>) -> bool {
         let mut space = [MaybeUninit::uninit(); EVENTS_PER_POLL];
         // The one possible error is an interruption, after which the caller comes back.
@@ -162,10 +153,10 @@ impl SocketDevice {
             if endpoint.is_multicast() {
                 multicast = Some(endpoint);
             } else if flags != epoll::EventFlags::OUT {
-                endpoint.receive(completions);
+                endpoint.receive(completions, false);
             }
         }
-        let more = multicast.is_some_and(|multicast| multicast.receive(completions));
+        let more = multicast.is_some_and(|it| it.receive(completions, false) == Backlog::Some);
         more || ready.len() == EVENTS_PER_POLL
     }
 }
@@ -187,13 +178,13 @@ impl Device for SocketDevice {
         Err(Error::Unsupported("RDMA READ"))
     }
 
-    fn poll(&self, completions: &mut Vec<Completion>) -> bool {
-        let more = match self.favourite.take_turn().and_then(|it| self.sockets.endpoint(it)) {
-            Some(endpoint) => self.read_directly(&*endpoint, completions),
-            None => self.read_ready(completions),
+    fn poll(&self, completions: &mut Vec<Completion>) -> Backlog {
+        let backlog = match self.favourite.take_turn().and_then(|it| self.sockets.endpoint(it)) {
+            Some(endpoint) => endpoint.receive(completions, true),
+            None => self.read_ready(completions).into(),
         };
         completions.append(&mut self.sockets.finished.borrow_mut());
-        more
+        backlog
     }
 
     fn poll_ready(&self, cx: &mut Context<'_>) -> Poll<()> {

@@ -12,7 +12,8 @@ use super::progress::Progress;
 use crate::error::Doing;
 use crate::memory::Buffer;
 use crate::{
-    Completion, Error, Fault, Link, RemoteBytes, Result, SendLimits, SendQueue, SendRequest, Token,
+    Backlog, Completion, Error, Fault, Link, RemoteBytes, Result, SendLimits, SendQueue,
+    SendRequest, Token,
 };
 
 const DEPTH: usize = 16;
@@ -82,8 +83,8 @@ impl Endpoint for TcpLink {
         false
     }
 
-    fn receive(&self, completions: &mut Vec<Completion>) -> bool {
-        let Some(stream) = self.stream.get() else { return false };
+    fn receive(&self, completions: &mut Vec<Completion>, _: bool) -> Backlog {
+        let Some(stream) = self.stream.get() else { return Backlog::Unknown };
         let read = self.sockets.reader.borrow_mut().read(
             stream,
             &self.stash,
@@ -95,7 +96,7 @@ impl Endpoint for TcpLink {
         {
             self.fail(stream, &error);
         }
-        false
+        Backlog::Unknown
     }
 
     fn resume_sending(&self) {

@@ -15,8 +15,8 @@ use super::progress::Progress;
 use crate::error::Doing;
 use crate::memory::{Buffer, Carver};
 use crate::{
-    AddressHandle, Completion, Error, EventKind, Fault, Membership, Multicast, Result, SendLimits,
-    SendQueue, SendRequest, Token,
+    AddressHandle, Backlog, Completion, Error, EventKind, Fault, Membership, Multicast, Result,
+    SendLimits, SendQueue, SendRequest, Token,
 };
 
 const DEPTH: usize = 256;
@@ -34,6 +34,7 @@ pub struct UdpMulticast {
     socket: Socket,
     interface: Ipv4Addr,
     segmenting: Cell<bool>,
+    was_empty: Cell<bool>,
     queue: RefCell<VecDeque<SendRequest>>,
     progress: Progress,
     buffers: RefCell<(Vec<Buffer>, Carver)>,
@@ -57,6 +58,7 @@ impl UdpMulticast {
             socket,
             interface,
             segmenting: true.into(),
+            was_empty: true.into(),
             queue: VecDeque::with_capacity(DEPTH).into(),
             progress: Progress::new(token),
             buffers: RefCell::default(),
@@ -207,17 +209,23 @@ impl Endpoint for UdpMulticast {
         true
     }
 
-    fn receive(&self, completions: &mut Vec<Completion>) -> bool {
+    fn receive(&self, completions: &mut Vec<Completion>, on_chance: bool) -> Backlog {
         let (buffers, carver) = &mut *self.buffers.borrow_mut();
         let fresh = std::iter::from_fn(|| carver.cut(64 << 10, || self.sockets.receive_block()));
         let wanted = RECEIVE_BATCH - buffers.len();
         buffers.extend(fresh.take(wanted));
-        let Ok(received) = batch::receive(&self.socket, buffers) else { return false };
+        // The first after a lull is likely to be alone, and should not wait for a look for more.
+        let is_lone = self.was_empty.replace(true) && on_chance;
+        let most = if is_lone { buffers.len().min(1) } else { buffers.len() };
+        let Ok(received) = batch::receive(&self.socket, &mut buffers[..most]) else {
+            return Backlog::None;
+        };
+        self.was_empty.set(false);
         let count = received.len();
         completions.extend(buffers.drain(..count).zip(received).map(|(buffer, received)| {
             Completion::Datagrams { bytes: buffer.freeze(0..received.len), stride: received.stride }
         }));
-        count == RECEIVE_BATCH
+        if is_lone { Backlog::Unknown } else { (count == RECEIVE_BATCH).into() }
     }
 
     fn resume_sending(&self) {

@@ -20,8 +20,8 @@ use crate::error::Doing;
 use crate::memory::{Bytes, Pool};
 use crate::sizes::Sizes;
 use crate::{
-    Completion, Device, Error, Event, EventKind, Exposed, Fault, Link, Listener, Multicast,
-    RemoteBytes, Result, Token,
+    Backlog, Completion, Device, Error, Event, EventKind, Exposed, Fault, Link, Listener,
+    Multicast, RemoteBytes, Result, Token,
 };
 
 /// Destroying a QP discards its completions, and with them any shared receive that it had taken.
@@ -229,11 +229,11 @@ impl Device for VerbsDevice {
         Ok(Box::new(Region::new(&self.0.domain, bytes)?))
     }
 
-    fn poll(&self, completions: &mut Vec<Completion>) -> bool {
-        self.0.poll(completions).unwrap_or_else(|_| {
+    fn poll(&self, completions: &mut Vec<Completion>) -> Backlog {
+        self.0.poll(completions).map(Backlog::from).unwrap_or_else(|_| {
             let fault = Fault::CompletionQueueError;
             completions.push(Completion::Failed { token: self.0.token, fault });
-            false
+            Backlog::None
         })
     }
 

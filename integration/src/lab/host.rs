@@ -79,7 +79,10 @@ impl Host {
             format!("{links}; ip address replace {address}/24 dev {interface}; nft flush ruleset");
         match self.kind {
             Kind::Loopback => String::new(),
-            Kind::Namespaces => common,
+            // The machine's own choice may be BBR, whose pacing holds a veth to a third of its rate.
+            Kind::Namespaces => {
+                format!("{common}; echo reno >/proc/sys/net/ipv4/tcp_congestion_control")
+            }
             Kind::SoftRoce => format!(
                 "for nic in eth0 eth1; do
                     [ -e /sys/class/net/$nic/master ] || ip link set $nic master bond0

@@ -95,6 +95,10 @@ impl Lab {
                 "mount -t tmpfs run /run && ip link add switch mtu 9000 type bridge mcast_snooping 0 &&
                 ip link set switch up",
             );
+            // A firewall in the switch would take the senders' time.
+            lab.switch.run(
+                "filter=/proc/sys/net/bridge/bridge-nf-call-iptables; [ ! -e $filter ] || echo 0 >$filter",
+            );
         }
         lab.hosts = (1..=hosts).map(|number| lab.add_host(number)).collect();
         if kind == Kind::SoftRoce {

@@ -83,13 +83,7 @@ impl<M: Memory> Assembler<M> {
         place: Range<usize>,
         deliver: &mut impl FnMut(Item<M::Bytes>, u64),
     ) -> usize {
-        let (mut rest, mut count) = (&bytes[place.clone()], 0);
-        while let Some(header) = Header::read(rest).filter(|&header| self.is_wanted(header))
-            && let Some(after) = rest.get(header.size()..)
-        {
-            (rest, count) = (after, count + 1);
-        }
-        let taken = place.len() - rest.len();
+        let (taken, count) = record::whole_messages(&bytes[place.clone()], self.max_message);
         if count > 0 {
             let records = bytes.slice(place.start..place.start + taken);
             let first_sequence = self.advance(taken, count);

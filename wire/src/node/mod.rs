@@ -1,10 +1,12 @@
 //! One broker's whole protocol state.
 //!
-//! The caller sets the time, hands in what has happened, calls [`Node::transmit`], and carries out
-//! what [`Node::take_output`] gives. A node is a peer of itself, over a link that is a queue.
+//! The caller sets the time, hands in what has happened, calls [`Node::check_timers`] and
+//! [`Node::transmit`], and carries out what [`Node::take_output`] gives.
+//! A node is a peer of itself, over a link that is a queue.
 
 mod publish;
 mod receive;
+mod router;
 mod schedule;
 mod subscribe;
 mod transmit;
@@ -19,7 +21,7 @@ use subscribe::Bookmarks;
 
 use crate::control::Control;
 use crate::directory::Directory;
-use crate::frame::{Data, DatagramHeader, cluster_hash};
+use crate::frame::{DATAGRAM_HEADER, Data, DatagramHeader, cluster_hash};
 use crate::groups::{self, Groups};
 use crate::handshake::Greeting;
 use crate::incoming::{Budget, Incoming};
@@ -34,7 +36,7 @@ const DISCOVERY_TIME: Duration = Duration::from_millis(250);
 const LONGEST_DISCOVERY: Duration = Duration::from_secs(3);
 const DISCOVERY_SILENCE: Duration = Duration::from_secs(8);
 
-enum ToSelf<B> {
+pub(crate) enum ToSelf<B> {
     Control(Control),
     Data(Data, Option<B>),
 }
@@ -134,8 +136,8 @@ impl<M: Memory> Node<M> {
     }
 
     /// What each datagram starts with.
-    pub fn datagram_header(&self) -> &[u8] {
-        zerocopy::IntoBytes::as_bytes(&self.header)
+    pub fn datagram_header(&self) -> [u8; DATAGRAM_HEADER] {
+        zerocopy::transmute!(self.header)
     }
 
     /// `None` while the node has no listener.

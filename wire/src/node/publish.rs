@@ -52,8 +52,8 @@ impl<M: Memory> Node<M> {
     pub fn close(&mut self, stream: StreamId) {
         // With no memory for the last record, subscribers are told that the publisher was lost.
         let place = record::START..record::START + record::size(0);
-        if let Some(mut buffer) = self.memory.allocate(place.end) {
-            Header { len: 0, kind: END }.enclose(&mut buffer[place.clone()]);
+        if let Some(mut buffer) = self.memory.allocate(record::START + record::OVERHEAD) {
+            Header { len: 0, kind: END }.enclose(&mut buffer[place.start..]);
             self.publish(stream, M::freeze(buffer, place), 0);
         }
         if let Some(outgoing) = self.wake(stream) {

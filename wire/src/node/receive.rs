@@ -90,6 +90,7 @@ impl<M: Memory> Node<M> {
         }
     }
 
+    #[inline(never)]
     fn receive_all_from_self(&mut self) {
         while let Some(next) = self.to_self.pop_front() {
             let node = self.settings.node;
@@ -122,6 +123,7 @@ impl<M: Memory> Node<M> {
         incoming.list_news(&mut self.news);
     }
 
+    #[inline(never)]
     fn receive_control(&mut self, node: NodeId, control: Control) -> Result<(), Malformed> {
         let source = |stream| Source { node, stream };
         match control {
@@ -191,6 +193,7 @@ impl<M: Memory> Node<M> {
         }
     }
 
+    #[inline(never)]
     fn answer_questions(&mut self) {
         // Answers to beacons go first.
         self.act_on_notices();

@@ -1,72 +1,15 @@
 //! The way down: timers, then control, then each stream in turn.
 
-use std::collections::VecDeque;
 use std::time::Instant;
 
-use zerocopy::IntoBytes;
-
-use super::{Node, ToSelf};
+use super::Node;
+use super::router::Router;
 use crate::control::Control;
-use crate::frame::Data;
-use crate::mesh::Mesh;
-use crate::outgoing::{Progress, Sink, Target};
-use crate::{Counters, Destination, Memory, NodeId, Outlets, Output, Payload};
+use crate::outgoing::Progress;
+use crate::{Destination, Memory, Outlets, Output, Source, Way};
 
 /// So that thousands of busy streams do not keep the node from receiving.
 const STREAMS_PER_TURN: usize = 256;
-
-/// Takes one stream's frames to links, groups, or this node's own subscribers.
-struct Router<'a, B, O> {
-    node: NodeId,
-    mesh: &'a Mesh,
-    outlets: &'a mut O,
-    to_self: &'a mut VecDeque<ToSelf<B>>,
-    counters: &'a mut Counters,
-    sent: bool,
-}
-
-impl<B, O> Router<'_, B, O> {
-    #[inline]
-    fn is_local(&self, to: Target) -> bool {
-        matches!(to, Target::Node(node) | Target::Repair(node) if node == self.node)
-    }
-
-    #[inline]
-    fn destination(&self, to: Target) -> Option<Destination> {
-        match to {
-            Target::Group(group) => Some(Destination::Group(group)),
-            Target::Node(node) | Target::Repair(node) => {
-                self.mesh.link_to(node).map(Destination::Link)
-            }
-        }
-    }
-}
-
-impl<B: Payload, O: Outlets<B>> Sink<B> for Router<'_, B, O> {
-    #[inline]
-    fn room(&mut self, to: Target) -> Option<usize> {
-        if self.is_local(to) {
-            return Some(usize::MAX / 2);
-        }
-        self.outlets.room(self.destination(to)?)
-    }
-
-    #[inline]
-    fn send(&mut self, to: Target, data: Data, bytes: Option<&B>) {
-        if self.is_local(to) {
-            return self.to_self.push_back(ToSelf::Data(data, bytes.cloned()));
-        }
-        let Some(destination) = self.destination(to) else { return };
-        *match to {
-            Target::Group(_) => &mut self.counters.bytes_sent_by_multicast,
-            Target::Node(_) => &mut self.counters.bytes_sent_by_link,
-            Target::Repair(_) => &mut self.counters.bytes_sent_as_repair,
-        } += data.place.len() as u64;
-        self.sent = true;
-        let header = data.header();
-        self.outlets.send(destination, header.as_bytes(), bytes.map(|bytes| (bytes, data.place)));
-    }
-}
 
 /// False if there is no room. A beacon is padded to the full size of a datagram.
 fn send_control<B>(
@@ -75,37 +18,40 @@ fn send_control<B>(
     control: &Control,
     frame: &mut Vec<u8>,
 ) -> bool {
-    let Some(room) = outlets.room(to) else { return false };
+    let Some(mut way) = outlets.open(to) else { return false };
+    let Some(room) = way.room() else { return false };
     frame.clear();
     control.write(frame);
     if matches!(control, Control::Beacon { .. }) {
         frame.resize(room, 0);
     }
-    outlets.send(to, frame, None);
+    way.send(frame, None);
     true
 }
 
 impl<M: Memory> Node<M> {
-    /// When [`transmit`](Self::transmit) must be called even if nothing happens.
-    #[inline]
+    #[inline(always)]
+    fn timers(&self) -> [Option<Instant>; 4] {
+        [self.schedule.deadline(), self.groups.deadline(), self.announce_at, self.discovered_at]
+    }
+
+    /// When [`check_timers`](Self::check_timers) must be called even if nothing happens.
     pub fn deadline(&self) -> Instant {
-        let timers = [
-            self.schedule.deadline(),
-            self.groups.deadline(),
-            self.announce_at,
-            self.discovered_at,
-        ];
-        timers.into_iter().flatten().fold(self.mesh.deadline(), Ord::min)
+        self.timers().into_iter().flatten().fold(self.mesh.deadline(), Ord::min)
+    }
+
+    #[inline]
+    pub fn check_timers(&mut self, outlets: &mut impl Outlets<M::Bytes>) {
+        let is_due = |timer: &Option<Instant>| timer.is_some_and(|at| at <= self.now);
+        if self.mesh.deadline() <= self.now || self.timers().iter().any(is_due) {
+            self.handle_timeouts(outlets);
+        }
     }
 
     /// Whether [`transmit`](Self::transmit) has anything to do, or there is an output to take.
     #[inline]
     pub fn has_work(&self) -> bool {
-        self.has_more()
-            || self.mesh.has_backlog()
-            || !self.to_self.is_empty()
-            || self.has_output()
-            || self.deadline() <= self.now
+        self.has_more() || self.mesh.has_backlog() || !self.to_self.is_empty() || self.has_output()
     }
 
     #[inline]
@@ -131,21 +77,27 @@ impl<M: Memory> Node<M> {
         outlets: &mut impl Outlets<M::Bytes>,
         datagrams_waiting: bool,
     ) -> bool {
-        if self.deadline() <= self.now {
-            self.handle_timeouts(outlets);
-        }
         self.answer_if_caught_up(datagrams_waiting);
-        self.report_news();
+        if !self.news.is_empty() {
+            self.report_news();
+        }
         self.receive_from_self();
         self.act_on_notices();
-        let (scratch, now) = (&mut self.scratch, self.now);
-        self.mesh
-            .transmit(|link, it| send_control(outlets, Destination::Link(link), it, scratch), now);
+        if self.mesh.has_backlog() {
+            self.send_backlogs(outlets);
+        }
         for _ in 0..self.schedule.ready().min(STREAMS_PER_TURN) {
             self.send_next_stream(outlets);
         }
         self.receive_from_self();
         self.has_more()
+    }
+
+    #[inline(never)]
+    fn send_backlogs(&mut self, outlets: &mut impl Outlets<M::Bytes>) {
+        let (scratch, now) = (&mut self.scratch, self.now);
+        self.mesh
+            .transmit(|link, it| send_control(outlets, Destination::Link(link), it, scratch), now);
     }
 
     #[inline(never)]
@@ -177,7 +129,7 @@ impl<M: Memory> Node<M> {
         }
     }
 
-    #[inline]
+    #[inline(never)]
     fn report_news(&mut self) {
         while let Some(source) = self.news.pop() {
             let Some(incoming) = self.incoming.get_mut(&source) else { continue };
@@ -203,16 +155,16 @@ impl<M: Memory> Node<M> {
         let (outgoing, standing) = (&mut stream.outgoing, &mut stream.standing);
         standing.start_turn();
         let mut router = Router {
-            node: self.settings.node,
+            source: Source { node: self.settings.node, stream: id },
             mesh: &self.mesh,
             outlets,
             to_self: &mut self.to_self,
             counters: &mut self.counters,
-            sent: false,
+            taken: 0,
         };
-        match outgoing.send(id, self.now, &mut router) {
+        match outgoing.send(self.now, &mut router) {
             Progress::Done => {}
-            Progress::Blocked => self.schedule.block(id, standing, router.sent),
+            Progress::Blocked => self.schedule.block(id, standing, router.taken > 0),
             Progress::More => self.schedule.wake(id, standing),
         }
         self.schedule.arm(id, standing, outgoing.deadline());

@@ -3,12 +3,11 @@
 use std::ops::Range;
 
 use super::log::{Cursor, Log};
-use crate::frame::{ACKNOWLEDGE, DATA_HEADER, Data};
-use crate::record::ALIGN;
-use crate::{NodeId, Payload, StreamId};
+use crate::frame::ACKNOWLEDGE;
+use crate::{NodeId, Payload};
 
 /// What one lane sends in one turn before others get theirs.
-const BYTES_PER_TURN: usize = 256 << 10;
+const BYTES_PER_TURN: u64 = 256 << 10;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Target {
@@ -18,11 +17,19 @@ pub enum Target {
     Repair(NodeId),
 }
 
-/// Takes data frames.
+/// Takes one stream's frames.
 pub trait Sink<B> {
-    /// The size of the largest frame, or `None` while nothing can be sent there.
-    fn room(&mut self, to: Target) -> Option<usize>;
-    fn send(&mut self, to: Target, data: Data, bytes: Option<&B>);
+    /// `None` while nothing can be sent there.
+    fn open(&mut self, to: Target) -> Option<impl Port<B>>;
+    /// How many bytes of the stream it has taken.
+    fn taken(&self) -> usize;
+}
+
+/// Takes them to one target.
+pub trait Port<B> {
+    /// The size of the largest slice, or `None` while the queue is full.
+    fn room(&self) -> Option<usize>;
+    fn send(&mut self, offset: u64, flags: u8, slice: Option<(&B, Range<usize>)>);
 }
 
 /// How a turn at sending ended, from least to most pressing.
@@ -35,37 +42,6 @@ pub enum Progress {
     More,
 }
 
-/// Where one stream's frames go.
-pub struct Sender<'a, S> {
-    pub sink: &'a mut S,
-    pub stream: StreamId,
-    /// Ask for a status once this offset is sent.
-    pub flush_to: u64,
-    pub sent_data: bool,
-}
-
-impl<S> Sender<'_, S> {
-    /// Room for a slice of the stream.
-    #[inline]
-    pub fn room<B>(&mut self, to: Target) -> Option<usize>
-    where
-        S: Sink<B>,
-    {
-        Some(self.sink.room(to)?.saturating_sub(DATA_HEADER) & !(ALIGN - 1))
-    }
-
-    #[inline]
-    pub fn send<B>(&mut self, to: Target, offset: u64, flags: u8, slice: Option<(&B, Range<usize>)>)
-    where
-        S: Sink<B>,
-    {
-        let (bytes, place) = slice.unzip();
-        self.sent_data |= bytes.is_some();
-        let place = place.unwrap_or_default();
-        self.sink.send(to, Data { stream: self.stream, offset, flags, place }, bytes);
-    }
-}
-
 /// How far a lane may go.
 pub struct Bounds {
     /// No record that starts at or after this.
@@ -74,6 +50,8 @@ pub struct Bounds {
     pub window: u64,
     /// Ask for a status after this many bytes.
     pub acknowledge_every: u64,
+    /// Ask for one once this offset is sent, too.
+    pub flush_to: u64,
 }
 
 #[derive(Clone, Copy, Default)]
@@ -106,28 +84,32 @@ impl Lane {
         log: &Log<B>,
         bounds: &Bounds,
         to: Target,
-        sender: &mut Sender<'_, impl Sink<B>>,
+        sink: &mut impl Sink<B>,
     ) -> Progress {
-        let mut sent = 0;
-        loop {
+        let (end, flush_to) = (log.end().offset.min(bounds.window), bounds.flush_to);
+        let is_done = |lane: &Self| lane.cursor.offset >= end && !lane.owes_request(flush_to);
+        if is_done(self) {
+            return Progress::Done;
+        }
+        let Some(mut port) = sink.open(to) else { return Progress::Blocked };
+        let turn_ends = self.cursor.offset + BYTES_PER_TURN;
+        while self.cursor.offset < turn_ends {
+            let Some(room) = port.room() else { return Progress::Blocked };
             let offset = self.cursor.offset;
-            let has_data = offset < log.end().offset.min(bounds.window);
-            if !has_data && !self.owes_request(sender.flush_to) {
-                return Progress::Done;
-            } else if sent >= BYTES_PER_TURN {
-                return Progress::More;
-            }
-            let Some(room) = sender.room(to) else { return Progress::Blocked };
-            let slice = has_data.then(|| log.cut(&mut self.cursor, bounds.credit, room)).flatten();
-            let ask = self.owes_request(sender.flush_to)
+            let slice = (offset < end).then(|| log.cut(&mut self.cursor, bounds.credit, room));
+            let slice = slice.flatten();
+            let ask = self.owes_request(flush_to)
                 || self.cursor.offset - self.asked_at >= bounds.acknowledge_every;
             if ask {
                 (self.asked_at, self.nudge) = (self.cursor.offset, false);
             } else if slice.is_none() {
                 return Progress::Done;
             }
-            sent += (self.cursor.offset - offset) as usize;
-            sender.send(to, offset, if ask { ACKNOWLEDGE } else { 0 }, slice);
+            port.send(offset, if ask { ACKNOWLEDGE } else { 0 }, slice);
+            if is_done(self) {
+                return Progress::Done;
+            }
         }
+        Progress::More
     }
 }

@@ -103,12 +103,17 @@ impl<B: Payload> Log<B> {
             // All the rest goes, so there is no need to find its records.
             boundary = starts_before;
         }
-        while boundary < starts_before {
-            let size = segment.size_at(boundary);
-            if boundary + size > most && size <= room {
-                break;
-            }
-            boundary += size;
+        // First those that fit the frame, and then one that no frame could hold.
+        let mut rest = segment.records.get(boundary..most).unwrap_or_default();
+        let unstartable = (most - starts_before).max(record::HEADER);
+        while rest.len() > unstartable
+            && let Some(after) = Header::read(rest).and_then(|header| rest.get(header.size()..))
+        {
+            rest = after;
+        }
+        boundary = boundary.max(most - rest.len());
+        if boundary < starts_before && segment.size_at(boundary) > room {
+            boundary += segment.size_at(boundary);
         }
         let end = boundary.min(most);
         *cursor = Cursor { offset: base + end as u64, boundary: base + boundary as u64 };

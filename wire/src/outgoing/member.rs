@@ -3,7 +3,7 @@
 use std::collections::VecDeque;
 use std::ops::Range;
 
-use super::lane::{Bounds, Lane, Progress, Sender, Sink, Target};
+use super::lane::{Bounds, Lane, Port, Progress, Sink, Target};
 use super::log::Log;
 use crate::frame::{ACKNOWLEDGE, PROBE};
 use crate::id::Position;
@@ -119,39 +119,47 @@ impl Service {
         (node, received): (NodeId, u64),
         log: &Log<B>,
         multicast: &Lane,
-        acknowledge_every: u64,
-        sender: &mut Sender<'_, impl Sink<B>>,
+        (acknowledge_every, flush_to): (u64, u64),
+        sink: &mut impl Sink<B>,
     ) -> Progress {
-        if !self.send_repairs(Target::Repair(node), received, log, sender) {
+        if !self.repairs.is_empty() && self.send_repairs(node, received, log, sink).is_none() {
             return Progress::Blocked;
         }
         let to = Target::Node(node);
         if self.link_is_needed_from(self.lane.cursor.offset) {
-            let bounds = Bounds { credit: self.limit, window: self.direct.end, acknowledge_every };
-            match self.lane.send(log, &bounds, to, sender) {
+            let (credit, window) = (self.limit, self.direct.end);
+            let bounds = Bounds { credit, window, acknowledge_every, flush_to };
+            match self.lane.send(log, &bounds, to, sink) {
                 Progress::Done => {}
                 unfinished => return unfinished,
             }
         }
-        if self.probe == Probe::Due {
-            if sender.room(to).is_none() {
-                return Progress::Blocked;
-            }
-            sender.send(to, self.sent(multicast), PROBE, None);
-            self.probe = Probe::Sent;
+        if self.probe == Probe::Due && self.send_probe(to, multicast, sink).is_none() {
+            return Progress::Blocked;
         }
         Progress::Done
     }
 
+    /// `None` if there is no room.
+    #[cold]
+    fn send_probe<B>(&mut self, to: Target, group: &Lane, sink: &mut impl Sink<B>) -> Option<()> {
+        sink.open(to).filter(|port| port.room().is_some())?.send(self.sent(group), PROBE, None);
+        self.probe = Probe::Sent;
+        Some(())
+    }
+
+    /// `None` if there is no room for all.
+    #[inline(never)]
     fn send_repairs<B: Payload>(
         &mut self,
-        to: Target,
+        node: NodeId,
         received: u64,
         log: &Log<B>,
-        sender: &mut Sender<'_, impl Sink<B>>,
-    ) -> bool {
+        sink: &mut impl Sink<B>,
+    ) -> Option<()> {
+        let mut port = sink.open(Target::Repair(node))?;
         while let Some(mut hole) = self.repairs.front().cloned() {
-            let Some(room) = sender.room(to) else { return false };
+            let room = port.room()?;
             self.repairs.pop_front();
             hole.start = hole.start.max(received);
             let Some(slice) = (!hole.is_empty()).then(|| log.slice(&hole, room)).flatten() else {
@@ -162,8 +170,8 @@ impl Service {
                 self.repairs.push_front(rest);
             }
             let flags = if self.repairs.is_empty() { ACKNOWLEDGE } else { 0 };
-            sender.send(to, hole.start, flags, Some(slice));
+            port.send(hole.start, flags, Some(slice));
         }
-        true
+        Some(())
     }
 }

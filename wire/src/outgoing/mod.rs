@@ -10,8 +10,8 @@ use std::net::Ipv4Addr;
 use std::ops::Range;
 use std::time::{Duration, Instant};
 
-use lane::{Bounds, Lane, Sender};
-pub use lane::{Progress, Sink, Target};
+use lane::{Bounds, Lane};
+pub use lane::{Port, Progress, Sink, Target};
 use log::Log;
 pub use member::Member;
 use member::{Match, Service};
@@ -20,7 +20,7 @@ use window::Window;
 
 use crate::control::Status;
 use crate::id::Position;
-use crate::{NodeId, Payload, StreamId, SubscriptionId, Topic, TypeTag};
+use crate::{NodeId, Payload, SubscriptionId, Topic, TypeTag};
 
 pub struct Outgoing<B> {
     pub topic: Topic,
@@ -203,41 +203,34 @@ impl<B: Payload> Outgoing<B> {
         self.closing && self.released == self.log.end().offset
     }
 
-    pub fn send(&mut self, stream: StreamId, now: Instant, sink: &mut impl Sink<B>) -> Progress {
-        let mut sender = Sender { sink, stream, flush_to: self.flush_to, sent_data: false };
+    pub fn send(&mut self, now: Instant, sink: &mut impl Sink<B>) -> Progress {
         let mut progress = Progress::Done;
         let (mut floor, mut credit) = (u64::MAX, u64::MAX);
         for Member { node, received, service, .. } in &mut self.members {
             let Some(service) = service else { continue };
-            let (who, every) = ((*node, *received), self.send_buffer / 4);
-            progress =
-                progress.max(service.send(who, &self.log, &self.multicast, every, &mut sender));
+            let (who, requests) = ((*node, *received), (self.send_buffer / 4, self.flush_to));
+            progress = progress.max(service.send(who, &self.log, &self.multicast, requests, sink));
             if service.is_on_multicast() {
                 (floor, credit) = (floor.min(*received), credit.min(service.limit));
             }
         }
-        let by_link = std::mem::take(&mut sender.sent_data);
+        let by_link = sink.taken();
         if floor != u64::MAX {
-            progress = progress.max(self.send_to_group(floor, credit, &mut sender));
+            progress = progress.max(self.send_to_group(floor, credit, sink));
         }
-        if by_link || sender.sent_data {
-            self.tail.sent(now, sender.sent_data);
+        if sink.taken() > 0 {
+            self.tail.sent(now, sink.taken() > by_link);
         }
         progress
     }
 
-    fn send_to_group(
-        &mut self,
-        floor: u64,
-        credit: u64,
-        sender: &mut Sender<'_, impl Sink<B>>,
-    ) -> Progress {
+    fn send_to_group(&mut self, floor: u64, credit: u64, sink: &mut impl Sink<B>) -> Progress {
         self.window.acknowledged(floor.saturating_sub(self.multicast_floor));
         self.multicast_floor = floor;
         self.multicast.skip_to(&self.log, floor);
-        let size = self.window.size();
-        let bounds = Bounds { credit, window: floor + size, acknowledge_every: size / 4 };
-        self.multicast.send(&self.log, &bounds, Target::Group(self.group), sender)
+        let (size, flush_to) = (self.window.size(), self.flush_to);
+        let bounds = Bounds { credit, window: floor + size, acknowledge_every: size / 4, flush_to };
+        self.multicast.send(&self.log, &bounds, Target::Group(self.group), sink)
     }
 
     pub fn deadline(&self) -> Option<Instant> {

@@ -118,12 +118,12 @@ impl Device for End {
         Err(Error::Unsupported("RDMA READ"))
     }
 
-    fn poll(&self, completions: &mut Vec<Completion>) -> bool {
+    fn poll(&self, completions: &mut Vec<Completion>) -> Backlog {
         let mut waiting = self.here.completions.borrow_mut();
         if !waiting.is_empty() {
             std::mem::swap(completions, &mut waiting);
         }
-        false
+        Backlog::None
     }
 
     fn poll_ready(&self, _: &mut Context<'_>) -> Poll<()> {

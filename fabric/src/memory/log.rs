@@ -1,0 +1,272 @@
+//! Blocks that one thread appends to while another reads. It keeps the rule of `block.rs`.
+//!
+//! An append takes no fence and no atomic exchange, each of which would wait for the last message
+//! to reach the cache. The rare side pays: to take a block away, it has the kernel interrupt the
+//! process's running threads (`membarrier`), and then sees whether the block was in use.
+
+use std::mem::ManuallyDrop;
+use std::ptr::{self, NonNull};
+use std::slice;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, AtomicPtr, Ordering, compiler_fence};
+
+use rustix::thread::{MembarrierCommand, membarrier};
+
+use super::block::{Block, Bytes, Share, Storage};
+
+// `progress` holds the end of what is committed, above that the number of commits, then `CLOSED`.
+const ONE_COMMIT: u64 = 1 << 32;
+const CLOSED: u64 = 1 << 63;
+
+#[inline]
+fn end_of(progress: u64) -> usize {
+    progress as u32 as usize
+}
+
+#[derive(Default)]
+#[repr(align(128))]
+struct Shared {
+    /// It holds one count on the block.
+    open: AtomicPtr<Storage>,
+    is_appending: AtomicBool,
+    has_warden: AtomicBool,
+}
+
+/// # Safety
+/// The pointer was taken out of `open`, and no appender has it.
+unsafe fn close(taken: *mut Storage) {
+    if let Some(share) = NonNull::new(taken).map(Share) {
+        share.progress.fetch_or(CLOSED, Ordering::Release);
+    }
+}
+
+impl Drop for Shared {
+    fn drop(&mut self) {
+        // SAFETY: an appender borrows the writer, which is gone.
+        unsafe { close(*self.open.get_mut()) }
+    }
+}
+
+/// Appends to one block after another.
+pub struct Writer(Arc<Shared>);
+
+/// Can take the open block from a writer that has gone quiet.
+#[derive(Clone)]
+pub struct Warden(Arc<Shared>);
+
+pub fn log() -> (Writer, Warden) {
+    let shared = Arc::<Shared>::default();
+    (Writer(shared.clone()), Warden(shared))
+}
+
+impl Shared {
+    #[inline]
+    fn start_appending(&self) -> (Appending<'_>, Option<NonNull<Storage>>) {
+        self.is_appending.store(true, Ordering::Relaxed);
+        // With the barrier in `close_all`, either this finds no block or that sees the flag.
+        compiler_fence(Ordering::SeqCst);
+        (Appending(&self.is_appending), NonNull::new(self.open.load(Ordering::Acquire)))
+    }
+}
+
+impl Writer {
+    /// `None` if no block is open.
+    #[inline]
+    pub fn append(&mut self) -> Option<Appender<'_>> {
+        let (appending, open) = self.0.start_appending();
+        // SAFETY: it was open after the flag was set.
+        Some(unsafe { Appender::new(open?, appending) })
+    }
+
+    /// Without room for `len` bytes, it closes the open block and goes on from byte `start` of the
+    /// next, whose follower it gives. `next_block` is told whether there was one to close.
+    pub fn append_or_open(
+        &mut self,
+        len: usize,
+        start: usize,
+        next_block: impl FnOnce(bool) -> Option<Block>,
+    ) -> Option<(Appender<'_>, Option<Follower>)> {
+        let (mut appending, open) = self.0.start_appending();
+        if let Some(open) = open {
+            // SAFETY: it was open after the flag was set.
+            let appender = unsafe { Appender::new(open, appending) };
+            if appender.spare_len >= len {
+                return Some((appender, None));
+            }
+            appending = appender.appending;
+        }
+        let Block(share) = next_block(open.is_some())?;
+        assert!(start <= share.len && share.len <= u32::MAX as usize);
+        share.progress.store(start as u64, Ordering::Relaxed);
+        let open = ManuallyDrop::new(share.clone()).0;
+        // SAFETY: the old block's appender is gone, and the new one is opened with the flag set.
+        let appender = unsafe {
+            close(self.0.open.swap(open.as_ptr(), Ordering::AcqRel));
+            Appender::new(open, appending)
+        };
+        Some((appender, Some(Follower { share, taken: start as u64 })))
+    }
+}
+
+impl Warden {
+    /// The first call in a process takes some milliseconds. If the kernel refuses, writers keep
+    /// their blocks.
+    pub fn enlist() {
+        let _ = membarrier(MembarrierCommand::RegisterPrivateExpedited);
+    }
+
+    /// Closes each open block that is not being appended to.
+    pub fn close_all(wardens: &[Self]) {
+        // With a second warden at work, a block found in place might not be the writer's newer one.
+        let claim = |shared: &&Shared| !shared.has_warden.swap(true, Ordering::Acquire);
+        let claimed = wardens.iter().map(|warden| &*warden.0).filter(claim);
+        let taken: Vec<_> =
+            claimed.map(|it| (it, it.open.swap(ptr::null_mut(), Ordering::AcqRel))).collect();
+        let flags_are_current = membarrier(MembarrierCommand::PrivateExpedited).is_ok();
+        for (shared, block) in taken {
+            let may_be_in_use = !flags_are_current || shared.is_appending.load(Ordering::Acquire);
+            let put_back = |open: *mut Storage| open.is_null().then_some(block);
+            if !may_be_in_use
+                || shared.open.fetch_update(Ordering::AcqRel, Ordering::Acquire, put_back).is_err()
+            {
+                // SAFETY: the writer was between two appends, or has opened another block.
+                unsafe { close(block) }
+            }
+            shared.has_warden.store(false, Ordering::Release);
+        }
+    }
+}
+
+struct Appending<'a>(&'a AtomicBool);
+
+impl Drop for Appending<'_> {
+    #[inline]
+    fn drop(&mut self) {
+        self.0.store(false, Ordering::Release);
+    }
+}
+
+/// The open block, for one append.
+pub struct Appender<'a> {
+    block: NonNull<Storage>,
+    progress: u64,
+    spare: NonNull<u8>,
+    spare_len: usize,
+    appending: Appending<'a>,
+}
+
+// SAFETY: `spare` is as a `&mut [u8]` into the block, and the rest is `Send` and `Sync`.
+unsafe impl Send for Appender<'_> {}
+// SAFETY: as above.
+unsafe impl Sync for Appender<'_> {}
+
+impl<'a> Appender<'a> {
+    /// # Safety
+    /// The block was the open one at some time since the flag was set, so no warden closes it.
+    #[inline]
+    unsafe fn new(block: NonNull<Storage>, appending: Appending<'a>) -> Self {
+        // SAFETY: the caller's promise.
+        let storage = unsafe { block.as_ref() };
+        let progress = storage.progress.load(Ordering::Relaxed);
+        // SAFETY: opening and committing keep the end within the block.
+        let spare = unsafe { storage.start.add(end_of(progress)) };
+        Self { block, progress, spare, spare_len: storage.len - end_of(progress), appending }
+    }
+
+    /// The room after the last commit.
+    #[inline]
+    pub fn spare(&mut self) -> &mut [u8] {
+        // SAFETY: a block has one appender at a time, and the follower views only what is committed.
+        unsafe { slice::from_raw_parts_mut(self.spare.as_ptr(), self.spare_len) }
+    }
+
+    /// The same room, to read.
+    #[inline]
+    pub fn peek(&self) -> &[u8] {
+        // SAFETY: as in `spare`, which cannot be called while this borrow lasts.
+        unsafe { slice::from_raw_parts(self.spare.as_ptr(), self.spare_len) }
+    }
+
+    /// Hands the first `len` spare bytes to the follower.
+    #[inline]
+    pub fn commit(self, len: usize) {
+        assert!(len > 0 && len <= self.spare_len);
+        // SAFETY: the block stays for as long as the appender does.
+        let block = unsafe { self.block.as_ref() };
+        block.progress.store(self.progress + ONE_COMMIT + len as u64, Ordering::Release);
+    }
+}
+
+/// The reading end of one block.
+pub struct Follower {
+    share: Share,
+    taken: u64,
+}
+
+impl Follower {
+    pub fn block_size(&self) -> usize {
+        self.share.len
+    }
+
+    /// Whether more has been committed, or the block closed.
+    #[inline]
+    pub fn has_news(&self) -> bool {
+        self.share.progress.load(Ordering::Relaxed) != self.taken
+    }
+
+    /// What was committed since the last call, and in how many commits.
+    #[inline]
+    pub fn take(&mut self) -> Option<(Bytes, u64)> {
+        let progress = self.share.progress.load(Ordering::Acquire) & !CLOSED;
+        if progress == self.taken {
+            return None;
+        }
+        let taken = std::mem::replace(&mut self.taken, progress);
+        let bytes = Bytes::within(self.share.clone(), end_of(taken)..end_of(progress));
+        Some((bytes, (progress - taken) / ONE_COMMIT))
+    }
+
+    /// Whether the block is closed and all has been taken.
+    #[inline]
+    pub fn is_finished(&self) -> bool {
+        self.share.progress.load(Ordering::Acquire) == self.taken | CLOSED
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::memory::Pool;
+
+    #[test]
+    fn followers_see_every_commit_though_blocks_are_taken_from_the_writer() {
+        Warden::enlist();
+        let (pool, (mut writer, warden)) = (Pool::new(0, Default::default()).unwrap(), log());
+        let wardens = [warden];
+        let (sender, followers) = std::sync::mpsc::channel();
+        let (mut seen, mut commits) = (Vec::new(), 0);
+        std::thread::scope(|scope| {
+            scope.spawn(|| {
+                let sender = sender;
+                for number in 0..50_000 {
+                    let (mut appender, follower) =
+                        writer.append_or_open(1, 8, |_| pool.heap(256)).unwrap();
+                    follower.into_iter().for_each(|follower| sender.send(follower).unwrap());
+                    appender.spare()[0] = number as u8;
+                    appender.commit(1);
+                }
+            });
+            for mut follower in followers {
+                while !follower.is_finished() {
+                    Warden::close_all(&wardens);
+                    if let Some((bytes, count)) = follower.take() {
+                        seen.extend_from_slice(&bytes);
+                        commits += count;
+                    }
+                }
+            }
+        });
+        assert_eq!(commits, 50_000);
+        assert!(seen.into_iter().eq((0..50_000).map(|number| number as u8)));
+    }
+}
