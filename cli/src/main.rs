@@ -52,7 +52,8 @@ fn main() -> ExitCode {
         tracing_subscriber::fmt().with_env_filter(filter).with_writer(std::io::stderr).init();
     }
     run(arguments).unwrap_or_else(|error| {
-        signals::status().unwrap_or_else(|| {
+        // That a signal stopped the broker is no news. Output that was lost is.
+        signals::status().filter(|_| !error.is::<std::io::Error>()).unwrap_or_else(|| {
             tell(format_args!("error: {error:#}"));
             ExitCode::FAILURE
         })

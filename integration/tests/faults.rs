@@ -57,6 +57,19 @@ struct Strike<'a> {
     flow: &'a Flow<'a>,
 }
 
+impl Strike<'_> {
+    /// Follows the end of a fault that had stopped delivery.
+    fn time_resumption(&self) {
+        let (subscriber, ended) = (Since::now(self.subscriber.program), Instant::now());
+        subscriber.shows(&["progress"]);
+        report(&format!("resumed within {} ms", ended.elapsed().as_millis()));
+    }
+}
+
+fn report(figure: &str) {
+    println!("{}: delivery {figure}", std::thread::current().name().unwrap());
+}
+
 /// `fault` strikes, sees that it was noticed, and ends. Then the flow must come back to multicast.
 fn strike_each_side(lab: &Lab, variables: &str, fault: impl Fn(&Strike)) -> (u64, Vec<u64>) {
     let flow = Flow::start(lab, variables, PACE);
@@ -71,7 +84,7 @@ fn strike_each_side(lab: &Lab, variables: &str, fault: impl Fn(&Strike)) -> (u64
     flow.wait_for_multicast();
     let (published, tallies) = flow.finish();
     let pause = tallies.iter().map(|tally| tally.longest_pause_ms).max().unwrap();
-    println!("{}: delivery paused for at most {pause} ms", std::thread::current().name().unwrap());
+    report(&format!("paused for at most {pause} ms"));
     assert!(tallies.iter().all(|tally| tally.received + tally.missed == published), "{tallies:?}");
     (published, tallies.iter().map(|tally| tally.missed).collect())
 }
@@ -108,6 +121,7 @@ on_both_back_ends! {
             strike.host.take_link_down();
             wait_for_stall(strike);
             strike.host.mend();
+            strike.time_resumption();
             if lab.is_rdma() {
                 strike.victim.shows(&["the device recovered"]);
             }
@@ -123,6 +137,7 @@ on_both_back_ends! {
             strike.host.stop_hearing(strike.other);
             wait_for_stall(strike);
             strike.host.mend();
+            strike.time_resumption();
             if lab.is_rdma() {
                 strike.victim.shows(&["the device recovered from GID_CHANGE"]);
             }
@@ -192,6 +207,7 @@ on_both_back_ends! {
                 wait_for_stall(strike);
                 assert!(strike.host.packets_dropped() > 0);
                 [strike.host, strike.other].into_iter().for_each(Host::mend);
+                strike.time_resumption();
                 strike.flow.wait_for_progress();
             }
         });
@@ -207,6 +223,7 @@ on_both_back_ends! {
                 strike.subscriber.shows(&["vanished without closing"]);
                 strike.publisher.shows(&["host2 stopped answering"]);
                 [strike.host, strike.other].into_iter().for_each(Host::mend);
+                strike.time_resumption();
                 strike.publisher.shows(&["host2 joined"]);
             });
             assert!(missed[0] > 0);
@@ -284,6 +301,7 @@ on_verbs! {
             strike.host.remove_device();
             strike.victim.shows(&["the device failed"]);
             strike.host.mend();
+            strike.time_resumption();
             strike.victim.shows(&["the device recovered"]);
         });
     }
@@ -331,9 +349,11 @@ on_verbs! {
         strike_each_side(lab, IMPATIENT, |strike| {
             if strike.host.name == "host1" {
                 strike.host.freeze(|| strike.subscriber.shows(&["vanished without closing"]));
+                strike.time_resumption();
                 strike.subscriber.shows(&["host1 joined"]);
             } else {
                 strike.host.freeze(|| strike.publisher.shows(&["host2 stopped answering"]));
+                strike.time_resumption();
                 strike.publisher.shows(&["host2 joined"]);
             }
         });
