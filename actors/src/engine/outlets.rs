@@ -25,8 +25,9 @@ impl SendQueues {
         Self { outlets, groups, loaded, staging: Staging::new(pool) }
     }
 
+    /// A repeated event may lend a queue again. Its waiting sends and its count of slots stay.
     pub fn insert(&mut self, owner: Owner, outlet: Outlet) {
-        self.outlets.insert(owner, outlet);
+        self.outlets.entry(owner).or_insert(outlet);
     }
 
     #[inline]
@@ -100,5 +101,49 @@ impl Way<Bytes> for Opened<'_> {
             self.loaded.push(self.owner);
         }
         self.outlet.push(self.handle, head, body, self.staging);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::cell::RefCell;
+    use std::rc::Rc;
+
+    use fabricast_fabric::{Result, SendLimits, SendQueue, SendRequest};
+    use fabricast_wire::LinkId;
+
+    use super::*;
+
+    #[derive(Default)]
+    struct Posted(RefCell<Vec<SendRequest>>);
+
+    impl SendQueue for Posted {
+        fn limits(&self) -> SendLimits {
+            SendLimits { depth: 8, packet: 1024, inline: 0, registered: true }
+        }
+
+        fn post(&self, sends: &mut Vec<SendRequest>) -> Result<()> {
+            self.0.borrow_mut().append(sends);
+            Ok(())
+        }
+    }
+
+    #[test]
+    fn a_send_that_waits_for_memory_survives_a_second_established_event() {
+        let (pool, link) = (Pool::new(0, Default::default()).unwrap(), LinkId(1));
+        let (mut queues, posted) = (SendQueues::new(pool.clone()), Rc::<Posted>::default());
+        let queue: Rc<dyn SendQueue> = posted.clone();
+        let outlet = || Outlet::new(&queue, queue.limits(), None);
+        let all_memory: Vec<_> = std::iter::from_fn(|| pool.registered()).collect();
+
+        queues.insert(Owner::Link(link), outlet());
+        queues.open(Destination::Link(link)).unwrap().send(b"frame", None);
+        queues.post(|_, fault| panic!("{fault}"));
+        assert!(posted.0.borrow().is_empty());
+
+        queues.insert(Owner::Link(link), outlet());
+        drop(all_memory);
+        queues.post(|_, fault| panic!("{fault}"));
+        assert!(posted.0.borrow().iter().map(|send| &*send.head).eq([b"frame"]));
     }
 }
