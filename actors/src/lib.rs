@@ -15,7 +15,7 @@ mod start;
 
 pub use engine::Engine;
 pub use handoff::{
-    Abandoned, Draft, Feed, Hub, Inbox, Letter, OutOfMemory, Outbox, Post, Progress, Stopped,
+    Abandoned, Draft, Feed, Hub, Inbox, Notice, OutOfMemory, Outbox, Progress, Run, Stopped,
 };
 pub use idle::{Idle, UNWAKEABLE};
 pub use start::{Port, Setup, start};

@@ -7,6 +7,7 @@ use std::time::{Duration, Instant};
 use std::{fmt, thread};
 
 use fabricast_actors::{Engine, UNWAKEABLE};
+use fabricast_wire::Time;
 use tokio::runtime::{Builder, Handle, Runtime};
 use tokio::task::LocalSet;
 
@@ -16,6 +17,9 @@ use crate::{Config, Error, Idle};
 /// it is less often, so that they take a hundredth of the time.
 const CONTROL_INTERVAL: Duration = Duration::from_millis(1);
 const LONGEST_CONTROL_INTERVAL: Duration = Duration::from_millis(10);
+/// Control work that is due waits this long for the first idle turn after a busy one. That follows
+/// a send, and no answer can have come yet.
+const LONGEST_WAIT_FOR_A_LULL: Duration = Duration::from_micros(250);
 
 /// Runs an [inline](crate::Broker::inline) broker on the caller's thread. Dropping it shuts the
 /// broker down.
@@ -36,7 +40,9 @@ const LONGEST_CONTROL_INTERVAL: Duration = Duration::from_millis(10);
 pub struct Driver {
     pub(crate) engine: Engine,
     idle: Idle,
-    control_at: Instant,
+    control_at: Time,
+    /// Of the last turn, while control work is due.
+    was_busy: bool,
     actors: LocalSet,
     runtime: Runtime,
 }
@@ -52,27 +58,32 @@ impl Driver {
         let runtime = Builder::new_current_thread().enable_all().build().map_err(Error::Thread)?;
         let actors = LocalSet::new();
         let engine = actors.block_on(&runtime, async { start_engine() })?;
-        Ok(Self { control_at: engine.last_turn(), engine, idle: config.idle, actors, runtime })
+        let (control_at, idle) = (engine.last_turn(), config.idle);
+        Ok(Self { engine, idle, control_at, was_busy: false, actors, runtime })
     }
 
     /// Sends what has been published and receives what has come, without waiting. True if there was
     /// any work. A node that is not polled for the peer timeout is evicted.
     #[inline]
     pub fn poll(&mut self) -> bool {
-        let busy = self.engine.turn();
-        if self.engine.last_turn() >= self.control_at {
-            self.run_actors();
+        let (busy, now) = self.engine.turn();
+        if now >= self.control_at {
+            self.run_actors_in_a_lull(busy, now);
         }
         busy
     }
 
     #[cold]
-    fn run_actors(&mut self) {
+    fn run_actors_in_a_lull(&mut self, busy: bool, now: Time) {
+        let is_lull = std::mem::replace(&mut self.was_busy, busy) && !busy;
+        if !is_lull && now - self.control_at < LONGEST_WAIT_FOR_A_LULL {
+            return;
+        }
         let start = Instant::now();
         // Either yield has the runtime poll for I/O, but tokio's own would allocate.
         self.actors.block_on(&self.runtime, futures_lite::future::yield_now());
         let interval = (start.elapsed() * 100).clamp(CONTROL_INTERVAL, LONGEST_CONTROL_INTERVAL);
-        self.control_at = self.engine.last_turn() + interval;
+        (self.control_at, self.was_busy) = (now + interval, false);
     }
 
     /// Runs the broker until the future is done. With no work, it does what `idle` says.

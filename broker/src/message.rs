@@ -125,7 +125,7 @@ fn access_with_reason<T: Checked<BoxedError>>(bytes: &[u8]) -> Result<&T, BoxedE
 pub struct DraftWriter<'a> {
     pub(crate) room: &'a mut [u8],
     pub(crate) len: usize,
-    pub(crate) limit: usize,
+    pub(crate) limit: &'a usize,
 }
 
 impl Positional for DraftWriter<'_> {
@@ -146,7 +146,7 @@ impl Writer<BoxedError> for DraftWriter<'_> {
         self.len += bytes.len();
         match self.room.get_mut(start..self.len) {
             Some(place) => place.copy_from_slice(bytes),
-            None if self.len > self.limit => return Err(give_up()),
+            None if self.len > *self.limit => return Err(give_up()),
             None => {}
         }
         Ok(())

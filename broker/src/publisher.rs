@@ -54,29 +54,31 @@ impl<T: Encode + ?Sized> Publisher<T> {
     }
 
     /// The one place where a type is serialized, so that the compiler inlines all of that here.
-    #[inline(never)]
-    fn write(&mut self, message: &T) -> Result<()> {
-        if let Some(mut draft) = self.outbox.try_draft(self.last_len) {
-            let mut writer = DraftWriter { room: draft.room(), len: 0, limit: self.limit };
-            let (encoded, len) = (message.encode(&mut writer, &mut self.arena), writer.len);
-            if len > self.limit {
-                return Err(PublishError::TooLarge { limit: self.limit });
+    #[inline]
+    fn write(&mut self, mut message: &T) -> Result<()> {
+        loop {
+            if let Some(mut draft) = self.outbox.try_draft(self.last_len) {
+                let mut writer = DraftWriter { room: draft.room(), len: 0, limit: &self.limit };
+                let (encoded, len) = (message.encode(&mut writer, &mut self.arena), writer.len);
+                if len > self.limit {
+                    return Err(PublishError::TooLarge { limit: self.limit });
+                }
+                encoded.map_err(unserializable)?;
+                self.last_len = len;
+                if draft.commit(len) {
+                    return Ok(());
+                }
             }
-            encoded.map_err(unserializable)?;
-            self.last_len = len;
-            if len <= writer.room.len() {
-                draft.commit(len);
-                return Ok(());
-            }
+            self.open_block()?;
+            // Or the compiler would copy its fields ahead of the loop, for a second pass that is rare.
+            message = std::hint::black_box(message);
         }
-        self.write_in_new_block(message)
     }
 
     #[cold]
     #[inline(never)]
-    fn write_in_new_block(&mut self, message: &T) -> Result<()> {
-        self.outbox.draft(self.last_len)?;
-        self.write(message)
+    fn open_block(&mut self) -> std::result::Result<(), OutOfMemory> {
+        self.outbox.draft(self.last_len).map(drop)
     }
 }
 
@@ -292,6 +294,7 @@ impl Loan<'_> {
     /// Publishes the bytes.
     #[inline]
     pub fn commit(self) {
+        // It was given room for that much.
         self.draft.commit(self.len);
     }
 }

@@ -54,7 +54,7 @@ pub struct Sample<T: ?Sized> {
 }
 
 impl<T: Decode + ?Sized> Sample<T> {
-    #[inline]
+    #[inline(always)]
     pub(crate) fn new(
         records: &Bytes,
         place: Range<usize>,

@@ -6,9 +6,7 @@ use std::pin::Pin;
 use std::sync::Arc;
 use std::task::{Context, Poll, ready};
 
-use fabricast_actors::{Feed, Inbox, Letter, Post, Stopped};
-use fabricast_fabric::memory::Bytes;
-use fabricast_wire::Item;
+use fabricast_actors::{Feed, Inbox, Notice, Run};
 use fabricast_wire::record::{HEADER, Header};
 use futures_core::Stream;
 use rkyv::rancor::BoxedError;
@@ -17,31 +15,20 @@ use crate::blocking::block_on;
 use crate::runner::Running;
 use crate::{Decode, Gap, InvalidMessage, Origin, PublisherLost, RecvError, Sample, Topic};
 
-/// Consecutive messages of one publisher, side by side in memory.
-struct Run {
-    records: Bytes,
-    feed: Arc<Feed>,
-    cursor: Cursor,
-}
-
+/// The next message of a run.
+#[derive(Default)]
 struct Cursor {
     offset: usize,
     sequence: u64,
 }
 
 impl Cursor {
-    #[inline]
-    fn peek(&self, records: &[u8]) -> Option<Header> {
-        // An offset lies in a block, and the sum is then seen not to overflow.
-        let start = self.offset as u32 as usize;
-        Header::read(records.get(start..start + HEADER)?)
-    }
-
     /// Where the next message lies, and its sequence.
     #[inline]
     fn advance(&mut self, records: &[u8]) -> Option<(Range<usize>, u64)> {
-        let header = self.peek(records)?;
-        let start = self.offset + HEADER;
+        // An offset lies in a block, and the sum is then seen not to overflow.
+        let start = self.offset as u32 as usize + HEADER;
+        let header = Header::read(records.get(start - HEADER..start)?)?;
         self.offset += header.size();
         self.sequence += 1;
         Some((start..start + header.len, self.sequence - 1))
@@ -55,9 +42,15 @@ fn invalid(feed: &Feed, sequence: u64, error: &BoxedError) -> RecvError {
     RecvError::Invalid(Box::new(InvalidMessage { origin: feed.origin.clone(), sequence, reason }))
 }
 
-impl From<Stopped> for RecvError {
-    fn from(Stopped: Stopped) -> Self {
-        Self::Stopped
+#[cold]
+fn error_for(notice: Notice) -> RecvError {
+    match notice {
+        Notice::Gap { origin, sequences } => RecvError::Gap(Gap { origin, sequences }.into()),
+        Notice::Lost { origin, next_sequence } => {
+            RecvError::PublisherLost(PublisherLost { origin, next_sequence }.into())
+        }
+        Notice::Mismatch(mismatch) => RecvError::Mismatch(mismatch.into()),
+        Notice::Stopped => RecvError::Stopped,
     }
 }
 
@@ -67,6 +60,7 @@ impl From<Stopped> for RecvError {
 /// through `ctx.add_stream`, and ends when the broker stops.
 pub struct Subscriber<T: ?Sized> {
     run: Option<Run>,
+    cursor: Cursor,
     inbox: Inbox,
     topic: Topic,
     running: Arc<Running>,
@@ -75,7 +69,7 @@ pub struct Subscriber<T: ?Sized> {
 
 impl<T: Decode + ?Sized> Subscriber<T> {
     pub(crate) fn new(inbox: Inbox, topic: Topic, running: Arc<Running>) -> Self {
-        Self { run: None, inbox, topic, running, message: PhantomData }
+        Self { run: None, cursor: Cursor::default(), inbox, topic, running, message: PhantomData }
     }
 
     /// The topic that it subscribes to.
@@ -89,7 +83,7 @@ impl<T: Decode + ?Sized> Subscriber<T> {
     }
 
     /// The next message, if it has come.
-    #[inline]
+    #[inline(always)]
     pub fn try_recv(&mut self) -> Result<Option<Sample<T>>, RecvError> {
         self.try_fill()?;
         self.next_sample().transpose()
@@ -125,40 +119,43 @@ impl<T: Decode + ?Sized> Subscriber<T> {
         self.batch().ok_or(RecvError::Stopped)
     }
 
-    #[inline]
+    #[inline(always)]
     fn poll_recv(&mut self, cx: &mut Context<'_>) -> Poll<Result<Sample<T>, RecvError>> {
         ready!(self.poll_fill(cx))?;
         Poll::Ready(self.next_sample().unwrap_or(Err(RecvError::Stopped)))
     }
 
-    #[inline]
+    #[inline(always)]
     fn next_sample(&mut self) -> Option<Result<Sample<T>, RecvError>> {
-        let Run { records, feed, cursor } = self.run.as_mut()?;
-        let (place, sequence) = cursor.advance(records)?;
+        let Run { records, feed, .. } = self.run.as_ref()?;
+        let (place, sequence) = self.cursor.advance(records)?;
         let sample = Sample::new(records, place, feed, sequence);
         Some(sample.map_err(|error| invalid(feed, sequence, &error)))
     }
 
     #[inline]
     fn batch(&mut self) -> Option<Batch<'_, T>> {
-        let Run { records, feed, cursor } = self.run.as_mut()?;
-        Some(Batch { records, feed, cursor, message: PhantomData })
+        let Run { records, feed, .. } = self.run.as_ref()?;
+        Some(Batch { records, feed, cursor: &mut self.cursor, message: PhantomData })
     }
 
     #[inline]
     fn has_message(&self) -> bool {
-        self.run.as_ref().is_some_and(|run| run.cursor.peek(&run.records).is_some())
+        self.run.as_ref().is_some_and(|run| self.cursor.offset < run.records.len())
     }
 
-    #[inline]
+    #[inline(always)]
     fn try_fill(&mut self) -> Result<(), RecvError> {
-        if self.has_message() { Ok(()) } else { self.try_next_run() }
+        if self.has_message() { Ok(()) } else { self.try_next_run().map_err(|it| error_for(*it)) }
     }
 
     #[inline(never)]
-    fn try_next_run(&mut self) -> Result<(), RecvError> {
+    fn try_next_run(&mut self) -> Result<(), Box<Notice>> {
         self.run = None;
-        self.inbox.try_take()?.map_or(Ok(()), |post| self.open(post))
+        if let Some(run) = self.inbox.try_take()? {
+            self.open(run);
+        }
+        Ok(())
     }
 
     #[inline]
@@ -169,8 +166,7 @@ impl<T: Decode + ?Sized> Subscriber<T> {
     #[inline(never)]
     fn poll_next_run(&mut self, cx: &mut Context<'_>) -> Poll<Result<(), RecvError>> {
         self.run = None;
-        let post = ready!(self.inbox.poll_take(cx))?;
-        Poll::Ready(self.open(post))
+        self.inbox.poll_take(cx).map_ok(|run| self.open(run)).map_err(|it| error_for(*it))
     }
 
     fn fill_blocking(&mut self) -> Result<(), RecvError> {
@@ -179,23 +175,9 @@ impl<T: Decode + ?Sized> Subscriber<T> {
     }
 
     #[inline(always)]
-    fn open(&mut self, post: Post) -> Result<(), RecvError> {
-        let Letter { feed, item, receipt } = match post {
-            Post::Letter(letter) => letter,
-            Post::Mismatch(mismatch) => return Err(RecvError::Mismatch(mismatch)),
-        };
-        receipt.inspect(|&receipt| self.inbox.confirm(&feed, receipt));
-        let origin = || feed.origin.clone();
-        Err(match item {
-            Item::Messages { records, first_sequence: sequence } => {
-                self.run = Some(Run { records, feed, cursor: Cursor { offset: 0, sequence } });
-                return Ok(());
-            }
-            Item::Gap(sequences) => RecvError::Gap(Gap { origin: origin(), sequences }.into()),
-            Item::Lost { next_sequence } => {
-                RecvError::PublisherLost(PublisherLost { origin: origin(), next_sequence }.into())
-            }
-        })
+    fn open(&mut self, run: Run) {
+        self.cursor = Cursor { offset: 0, sequence: run.first_sequence };
+        self.run = Some(run);
     }
 }
 

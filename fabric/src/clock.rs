@@ -2,36 +2,47 @@
 
 use std::pin::Pin;
 use std::task::{Context, Poll};
-use std::time::Instant;
+
+use tokio::time::{Instant, Sleep, sleep_until};
+
+use crate::Time;
 
 pub trait Clock {
-    fn now(&self) -> Instant;
+    fn now(&self) -> Time;
     fn alarm(&self) -> Box<dyn Alarm>;
 }
 
 /// A timer that can be moved without allocating.
 pub trait Alarm {
-    fn poll_until(&mut self, deadline: Instant, cx: &mut Context<'_>) -> Poll<()>;
+    fn poll_until(&mut self, deadline: Time, cx: &mut Context<'_>) -> Poll<()>;
 }
 
 /// The monotonic clock, with tokio's timers. Those are good to a millisecond.
 pub struct SystemClock;
 
 impl Clock for SystemClock {
-    fn now(&self) -> Instant {
-        Instant::now()
+    #[inline]
+    fn now(&self) -> Time {
+        crate::os::monotonic_time()
     }
 
     fn alarm(&self) -> Box<dyn Alarm> {
-        Box::new(Box::pin(tokio::time::sleep_until(self.now().into())))
+        Box::new(SystemAlarm { sleep: Box::pin(sleep_until(Instant::now())), set_for: None })
     }
 }
 
-impl Alarm for Pin<Box<tokio::time::Sleep>> {
-    fn poll_until(&mut self, deadline: Instant, cx: &mut Context<'_>) -> Poll<()> {
-        if self.deadline() != deadline.into() {
-            self.as_mut().reset(deadline.into());
+struct SystemAlarm {
+    sleep: Pin<Box<Sleep>>,
+    set_for: Option<Time>,
+}
+
+impl Alarm for SystemAlarm {
+    fn poll_until(&mut self, deadline: Time, cx: &mut Context<'_>) -> Poll<()> {
+        if self.set_for.replace(deadline) != Some(deadline) {
+            // Read first, so that the alarm is never early.
+            let wait = deadline - SystemClock.now();
+            self.sleep.as_mut().reset(Instant::now() + wait);
         }
-        self.as_mut().poll(cx)
+        self.sleep.as_mut().poll(cx)
     }
 }

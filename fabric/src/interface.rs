@@ -5,7 +5,7 @@ use std::rc::Rc;
 use std::task::{Context, Poll};
 
 use crate::memory::{Buffer, Bytes, Pool};
-use crate::{Completion, Event, Membership, Result, Token};
+use crate::{Completion, Event, Membership, RemoteBytes, Result, Token};
 
 /// The most private data that a connection request, an acceptance or a refusal may carry.
 pub const MAX_PRIVATE_DATA: usize = 56;
@@ -56,6 +56,7 @@ pub trait SendQueue {
 
 /// A reliable connection: packets arrive whole, in order and once.
 pub trait Link: SendQueue {
+    fn can_read(&self) -> bool;
     /// Reads exposed bytes of the peer into registered memory. Takes a slot, and is signalled.
     fn read(&self, from: RemoteBytes, into: Buffer) -> Result<()>;
 }
@@ -76,13 +77,6 @@ pub trait Exposed {
     fn remote(&self) -> RemoteBytes;
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct RemoteBytes {
-    pub address: u64,
-    pub len: u32,
-    pub key: u32,
-}
-
 /// The way to one group, good for one membership.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct AddressHandle(pub u64);
@@ -93,6 +87,8 @@ pub struct SendLimits {
     pub depth: usize,
     /// The largest packet, a multiple of 16 bytes.
     pub packet: usize,
+    /// Where it is larger, one packet at a time may be this long instead.
+    pub longest: usize,
     /// The largest packet that can be sent inline.
     pub inline: usize,
     /// Whether what is not inline must lie in the registered pool.

@@ -26,7 +26,7 @@ use std::rc::Rc;
 pub use clock::{Alarm, Clock, SystemClock};
 pub use error::{Error, Result};
 pub use event::{Completion, Event, EventKind, Token};
-pub use fabricast_wire::{Fault, Membership};
+pub use fabricast_wire::{Fault, Membership, RemoteBytes, Time};
 pub use interface::*;
 #[cfg(feature = "testing")]
 pub use saboteur::Saboteur;

@@ -1,9 +1,20 @@
-//! What both back ends need of the system: watched descriptors, and blank C structs.
+//! What both back ends need of the system: the time, watched descriptors, and blank C structs.
 
 use std::os::fd::OwnedFd;
 
 use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
+
+use crate::Time;
+
+/// rustix would find the vDSO by itself, which crashes under valgrind.
+#[inline]
+pub fn monotonic_time() -> Time {
+    let mut now = libc::timespec::zeroed();
+    // SAFETY: it writes only `now`. With this clock it cannot fail.
+    unsafe { libc::clock_gettime(libc::CLOCK_MONOTONIC, &mut now) };
+    Time(now.tv_sec as u64 * 1_000_000_000 + now.tv_nsec as u64)
+}
 
 pub fn watch_readable(fd: OwnedFd) -> std::io::Result<AsyncFd<OwnedFd>> {
     // SAFETY: an `OwnedFd` stays open, and the same, for as long as it is owned.
@@ -30,3 +41,5 @@ macro_rules! plain {
     )+};
 }
 pub(crate) use plain;
+
+plain!(libc::timespec);

@@ -15,12 +15,20 @@ pub enum Job {
     /// The same, from the completion queue through validation.
     ReceiveBatches,
     ReceiveSamples,
-    /// One message, on both nodes.
+    /// One message, from `try_publish` on one node to the drop of its sample on the other.
     Lone,
     /// All the work of a publisher's node, in the simulator.
     ServeTwo,
     ServeSixtyFour,
 }
+
+/// The most instructions that a message should cost.
+pub const BUDGETS: [(Job, f64); 4] = [
+    (Job::Publish, 150.0),
+    (Job::ReceiveBatches, 150.0),
+    (Job::ReceiveSamples, 150.0),
+    (Job::Lone, 1500.0),
+];
 
 impl Job {
     pub fn instructions_per_message(self, cost_program: &Path) -> Result<f64> {

@@ -2,15 +2,7 @@
 
 use std::path::Path;
 
-use fabricast_integration::cost::Job;
-
-/// The target where that is met, and otherwise a little above the count in docs/performance.md.
-const CEILINGS: [(Job, f64); 4] = [
-    (Job::Publish, 195.0),
-    (Job::ReceiveBatches, 150.0),
-    (Job::ReceiveSamples, 150.0),
-    (Job::Lone, 3400.0),
-];
+use fabricast_integration::cost::{BUDGETS, Job};
 
 fn instructions(job: Job) -> f64 {
     let debug = Path::new(env!("CARGO_BIN_EXE_cost"));
@@ -20,10 +12,10 @@ fn instructions(job: Job) -> f64 {
 
 #[test]
 #[ignore = "needs valgrind and a release build: ./x test"]
-fn a_message_costs_no_more_instructions_than_it_did() {
-    for (job, ceiling) in CEILINGS {
+fn a_message_costs_no_more_instructions_than_its_budget() {
+    for (job, budget) in BUDGETS {
         let counted = instructions(job);
-        assert!(counted <= ceiling, "{job:?}: {counted}");
+        assert!(counted <= budget, "{job:?}: {counted}");
     }
 }
 

@@ -72,6 +72,22 @@ on_both_back_ends! {
         assert!(subscribers.iter().all(|subscriber| subscriber.succeed() == input));
     }
 
+    fn long_messages_reach_one_subscriber_in_order_among_short_ones(lab) {
+        let mut random = fastrand::Rng::with_seed(1);
+        let mut line = |len| (0..len).map(|_| random.alphanumeric()).chain(['\n']).collect::<String>();
+        let input = [1, 300_000, 2, 1 << 20, 1 << 20, 3, 5_000_001, 100_000].map(&mut line).concat();
+        lab.write("input", input.as_bytes());
+        // The second leaves no lockable memory to expose them from.
+        for (limit, is_read) in [("", true), ("FABRICAST_POOL_SIZE=7936KiB", false)] {
+            let subscriber = lab.hosts[1].spawn("fabricast sub long --count 8");
+            let command = format!("RUST_LOG=debug {limit} fabricast pub long --wait-for 1 <input");
+            let publisher = lab.hosts[0].spawn(&command);
+            publisher.succeed();
+            assert!(subscriber.succeed() == input);
+            assert_eq!(publisher.errors().contains("sent in packets"), lab.is_rdma() && !is_read);
+        }
+    }
+
     fn a_port_in_use_is_an_error(lab) {
         let (host, port) = (&lab.hosts[0], 7000);
         let command = format!("fabricast --bind {}:{port} sub taken", host.address);

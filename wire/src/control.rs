@@ -11,11 +11,11 @@ use zerocopy::IntoBytes;
 use crate::frame::{FRAME_HEADER, FrameHeader, MAX_OFFSET, Malformed, is_offset};
 use crate::id::Position;
 use crate::record::ALIGN;
-use crate::{Name, NodeId, StreamId, SubscriptionId, Topic, TypeTag};
+use crate::{Name, NodeId, RemoteBytes, StreamId, SubscriptionId, Topic, TypeTag};
 
 /// Above the longest message: a topic, a name and a few numbers.
-const MAX_BODY: usize = 640;
-const VARIANTS: u32 = 21;
+pub const MAX_FRAME: usize = 656;
+const VARIANTS: u32 = 23;
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Control {
@@ -100,6 +100,15 @@ pub enum Control {
         group: Ipv4Addr,
         capacity: u64,
     },
+
+    /// In place of a long data frame: its bytes are to be read there.
+    Exposed {
+        stream: StreamId,
+        offset: u64,
+        at: RemoteBytes,
+    },
+    /// One for each `Exposed`, in the same order.
+    WasRead,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
@@ -133,14 +142,12 @@ pub enum PathState {
 }
 
 impl Control {
-    /// Appends a whole frame, padded.
-    pub fn write(&self, frames: &mut Vec<u8>) {
-        let mut body = [0; MAX_BODY];
-        let body = postcard::to_slice(self, &mut body).expect("names have a bounded length");
-        frames.extend_from_slice(FrameHeader::control(body.len()).as_bytes());
-        frames.extend_from_slice(body);
-        let size = FRAME_HEADER + body.len();
-        frames.resize(frames.len() + size.next_multiple_of(ALIGN) - size, 0);
+    /// Gives a whole frame, padded, at the start of `zeros`, which has at least [`MAX_FRAME`] bytes.
+    pub fn write<'a>(&self, zeros: &'a mut [u8]) -> &'a [u8] {
+        let (header, body) = zeros.split_at_mut(FRAME_HEADER);
+        let len = postcard::to_slice(self, body).expect("names have a bounded length").len();
+        header.copy_from_slice(FrameHeader::control(len).as_bytes());
+        &zeros[..(FRAME_HEADER + len).next_multiple_of(ALIGN)]
     }
 
     fn is_sound(&self) -> bool {
@@ -152,6 +159,9 @@ impl Control {
                 is_offset(status.received) && status.limit < MAX_OFFSET
             }
             Self::Repair { start, end, .. } => is_offset(*start) && is_offset(*end),
+            Self::Exposed { offset, at, .. } => {
+                is_offset(*offset) && at.len > 0 && is_offset(at.len.into())
+            }
             Self::Path { group, .. } => group.is_multicast(),
             _ => true,
         }
@@ -174,9 +184,7 @@ mod tests {
     use super::*;
 
     fn body(control: &Control) -> Vec<u8> {
-        let mut frame = Vec::new();
-        control.write(&mut frame);
-        frame.split_off(FRAME_HEADER)
+        control.write(&mut [0; MAX_FRAME])[FRAME_HEADER..].to_vec()
     }
 
     #[test]
@@ -189,9 +197,10 @@ mod tests {
 
     #[test]
     fn only_variants_after_the_last_are_skipped() {
-        let last = body(&Control::Heard { group: Ipv4Addr::BROADCAST, capacity: 1 });
-        assert_eq!(Control::read(&last[..2]), Err(Malformed));
-        assert_eq!(Control::read(&[last[0] + 1, 0]), Ok(None));
+        let last = body(&Control::WasRead)[0];
+        assert_eq!(u32::from(last) + 1, VARIANTS);
+        assert_eq!(Control::read(&[last - 1, 0]), Err(Malformed));
+        assert_eq!(Control::read(&[last + 1, 0]), Ok(None));
     }
 
     #[test]

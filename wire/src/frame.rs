@@ -109,7 +109,7 @@ impl Data {
     }
 
     pub fn end(&self) -> u64 {
-        self.offset + self.place.len() as u64
+        self.offset + (self.place.end - self.place.start) as u64
     }
 }
 
@@ -125,13 +125,27 @@ pub(crate) enum Frame<'a> {
 pub(crate) struct Malformed;
 
 /// The frames that lie at `place` in `bytes`.
+#[derive(Clone)]
 pub(crate) struct Frames<'a> {
     pub bytes: &'a [u8],
     pub place: Range<usize>,
 }
 
 impl<'a> Frames<'a> {
-    #[inline]
+    /// What most packets are: one data frame, and no other.
+    #[inline(always)]
+    pub fn only_data(mut self) -> Option<Data> {
+        let Frame::Data(data) = self.split_first()? else { return None };
+        self.is_done().then_some(data)
+    }
+
+    #[inline(always)]
+    fn is_done(&self) -> bool {
+        self.place.is_empty()
+            || self.bytes.get(self.place.start).is_none_or(|&kind| kind == PADDING)
+    }
+
+    #[inline(always)]
     fn split_first(&mut self) -> Option<Frame<'a>> {
         let (start, rest) = (self.place.start, self.bytes.get(self.place.clone())?);
         let (header, after) = FrameHeader::ref_from_prefix(rest).ok()?;
@@ -157,7 +171,7 @@ impl<'a> Iterator for Frames<'a> {
 
     #[inline]
     fn next(&mut self) -> Option<Self::Item> {
-        if self.place.is_empty() || *self.bytes.get(self.place.start)? == PADDING {
+        if self.is_done() {
             return None;
         }
         let frame = self.split_first();

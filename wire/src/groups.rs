@@ -2,10 +2,10 @@
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::net::Ipv4Addr;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use crate::control::{Control, PathState};
-use crate::{Backoff, MAX_GROUPS, Membership, NodeId, Order, Route, StreamId};
+use crate::{Backoff, MAX_GROUPS, Membership, NodeId, Order, Route, StreamId, Time};
 
 const SLOWEST_BEACON: Duration = Duration::from_secs(1);
 /// A peer that asks for repairs must answer one of this many beacons, or it is deaf.
@@ -40,8 +40,8 @@ enum Hearing {
     /// The peer has no link, so it cannot say.
     Unlinked,
     Unproven {
-        not_before: Instant,
-        complain_at: Instant,
+        not_before: Time,
+        complain_at: Time,
     },
     Proven {
         capacity: u64,
@@ -52,11 +52,11 @@ enum Hearing {
 #[derive(Clone, Copy)]
 struct Doubt {
     beacons: u8,
-    last_beacon: Instant,
+    last_beacon: Time,
 }
 
 impl Hearing {
-    fn unproven(now: Instant) -> Self {
+    fn unproven(now: Time) -> Self {
         Self::Unproven { not_before: now, complain_at: now + FIRST_COMPLAINT }
     }
 }
@@ -82,9 +82,9 @@ struct Group {
     membership: Option<Membership>,
     /// The bytes that can wait to be received, while the group is joined.
     capacity: Option<u64>,
-    beacon_at: Option<Instant>,
+    beacon_at: Option<Time>,
     backoff: Backoff,
-    rejoined_at: Option<Instant>,
+    rejoined_at: Option<Time>,
 }
 
 impl Group {
@@ -100,18 +100,18 @@ impl Group {
         }
     }
 
-    fn beacon_by(&mut self, time: Instant) {
+    fn beacon_by(&mut self, time: Time) {
         if self.capacity.is_some() {
             self.beacon_at = Some(self.beacon_at.map_or(time, |at| at.min(time)));
         }
     }
 
-    fn call_roll(&mut self, now: Instant) {
+    fn call_roll(&mut self, now: Time) {
         self.backoff.reset();
         self.beacon_by(now);
     }
 
-    fn rejoin(&mut self, group: Ipv4Addr, now: Instant) -> Option<Notice> {
+    fn rejoin(&mut self, group: Ipv4Addr, now: Time) -> Option<Notice> {
         let rested = self.rejoined_at.is_none_or(|at| now - at >= HOLD_DOWN);
         (rested && self.capacity.is_some()).then(|| {
             self.rejoined_at = Some(now);
@@ -120,15 +120,18 @@ impl Group {
     }
 }
 
-#[derive(Default)]
 pub struct Groups {
     pub notices: VecDeque<Notice>,
     groups: BTreeMap<Ipv4Addr, Group>,
     /// No beacon is due before this. Whatever may bring one forward sets it to the present.
-    deadline: Option<Instant>,
+    deadline: Time,
 }
 
 impl Groups {
+    pub fn new() -> Self {
+        Self { notices: VecDeque::new(), groups: BTreeMap::new(), deadline: Time::NEVER }
+    }
+
     /// The peer's capacity, if it is known to hear the group.
     pub fn hears(&self, node: NodeId, group: Ipv4Addr) -> Option<u64> {
         match self.groups.get(&group)?.paths.get(&node)?.state {
@@ -138,7 +141,7 @@ impl Groups {
     }
 
     /// The stream would reach the peer by multicast.
-    pub fn want(&mut self, node: NodeId, address: Ipv4Addr, stream: StreamId, now: Instant) {
+    pub fn want(&mut self, node: NodeId, address: Ipv4Addr, stream: StreamId, now: Time) {
         let group = self.groups.entry(address).or_insert_with(Group::new);
         let new = || Path { streams: BTreeSet::new(), state: Hearing::Unlinked, reported: None };
         let path = group.paths.entry(node).or_insert_with(new);
@@ -146,7 +149,7 @@ impl Groups {
         if matches!(path.state, Hearing::Unlinked) {
             path.state = Hearing::unproven(now);
             group.call_roll(now);
-            self.deadline = Some(now);
+            self.deadline = now;
             self.tell(node, address, PathState::Wanted);
             self.update_membership(address);
         }
@@ -183,7 +186,7 @@ impl Groups {
     }
 
     /// A publisher's node says what it wants of this one.
-    pub fn asked(&mut self, host: NodeId, address: Ipv4Addr, state: PathState, now: Instant) {
+    pub fn asked(&mut self, host: NodeId, address: Ipv4Addr, state: PathState, now: Time) {
         let others = self.groups.iter().filter(|(at, it)| **at != address && !it.hosts.is_empty());
         let has_room = others.count() < MAX_GROUPS.into();
         let group = self.groups.entry(address).or_insert_with(Group::new);
@@ -208,7 +211,7 @@ impl Groups {
         }
     }
 
-    pub fn heard(&mut self, node: NodeId, address: Ipv4Addr, capacity: u64, now: Instant) {
+    pub fn heard(&mut self, node: NodeId, address: Ipv4Addr, capacity: u64, now: Time) {
         let Some(group) = self.groups.get_mut(&address).filter(|it| it.capacity.is_some()) else {
             return;
         };
@@ -216,7 +219,7 @@ impl Groups {
         match path.state {
             Hearing::Unproven { not_before, .. } if now < not_before => {
                 group.beacon_by(not_before);
-                self.deadline = Some(now);
+                self.deadline = now;
             }
             _ => {
                 path.set(Hearing::Proven { capacity, doubt: None }, &mut self.notices);
@@ -226,18 +229,18 @@ impl Groups {
     }
 
     /// The peer has missed some datagrams, and may be missing all.
-    pub fn doubt(&mut self, node: NodeId, address: Ipv4Addr, now: Instant) {
+    pub fn doubt(&mut self, node: NodeId, address: Ipv4Addr, now: Time) {
         let Some(group) = self.groups.get_mut(&address) else { return };
         if let Some(Path { state: Hearing::Proven { doubt, .. }, .. }) = group.paths.get_mut(&node)
         {
             doubt.get_or_insert(Doubt { beacons: 0, last_beacon: now });
             group.beacon_by(now + DOUBT_INTERVAL);
-            self.deadline = Some(now);
+            self.deadline = now;
         }
     }
 
     /// The peer answered a ping of that time.
-    pub fn alive(&mut self, node: NodeId, pinged: Instant, now: Instant) {
+    pub fn alive(&mut self, node: NodeId, pinged: Time, now: Time) {
         for (&address, group) in &mut self.groups {
             let Some(path) = group.paths.get_mut(&node) else { continue };
             let not_before = match path.state {
@@ -266,11 +269,11 @@ impl Groups {
     }
 
     /// `None` while the group is not joined.
-    pub fn set_capacity(&mut self, address: Ipv4Addr, capacity: Option<u64>, now: Instant) {
+    pub fn set_capacity(&mut self, address: Ipv4Addr, capacity: Option<u64>, now: Time) {
         let Some(group) = self.groups.get_mut(&address) else { return };
         (group.capacity, group.beacon_at) = (capacity, None);
         group.call_roll(now);
-        self.deadline = Some(now);
+        self.deadline = now;
         for path in group.paths.values_mut() {
             match &mut path.state {
                 Hearing::Unlinked => {}
@@ -292,19 +295,19 @@ impl Groups {
         }
     }
 
-    pub fn link_up(&mut self, node: NodeId, now: Instant) {
+    pub fn link_up(&mut self, node: NodeId, now: Time) {
         for (&address, group) in &mut self.groups {
             let Some(path) = group.paths.get_mut(&node) else { continue };
             path.set(Hearing::unproven(now), &mut self.notices);
             group.call_roll(now);
-            self.deadline = Some(now);
+            self.deadline = now;
             let wanted = Control::Path { group: address, state: PathState::Wanted };
             self.notices.push_back(Notice::Send(node, wanted));
         }
     }
 
     /// Stops listening where the node has not asked again since its link broke.
-    pub fn sweep(&mut self, host: NodeId, now: Instant) {
+    pub fn sweep(&mut self, host: NodeId, now: Time) {
         let stale = self.groups.iter().filter(|(_, group)| group.hosts.get(&host) == Some(&false));
         for address in stale.map(|(address, _)| *address).collect::<Vec<_>>() {
             self.asked(host, address, PathState::Unwanted, now);
@@ -312,14 +315,14 @@ impl Groups {
     }
 
     #[inline]
-    pub fn deadline(&self) -> Option<Instant> {
+    pub fn deadline(&self) -> Time {
         self.deadline
     }
 
     /// Has `send` put a beacon on each group that is due one. It returns false for want of room.
     pub fn transmit(
         &mut self,
-        now: Instant,
+        now: Time,
         random: &mut fastrand::Rng,
         mut send: impl FnMut(Ipv4Addr) -> bool,
     ) {
@@ -348,6 +351,7 @@ impl Groups {
             let wait = if doubted { DOUBT_INTERVAL } else { group.backoff.wait(random) };
             group.beacon_by(now + wait);
         }
-        self.deadline = self.groups.values().filter_map(|group| group.beacon_at).min();
+        self.deadline =
+            self.groups.values().filter_map(|it| it.beacon_at).fold(Time::NEVER, Ord::min);
     }
 }

@@ -1,7 +1,9 @@
 //! What a [`Node`](crate::Node) needs of its surroundings, and what it asks them to do.
 
 use std::net::{Ipv4Addr, SocketAddr};
-use std::ops::{Deref, DerefMut, Range};
+use std::ops::{Deref, DerefMut, Range, RangeInclusive};
+
+use serde::{Deserialize, Serialize};
 
 use crate::{
     Event, LinkId, Mismatch, Name, NodeId, Position, Source, StreamId, SubscriptionId, Topic,
@@ -21,7 +23,7 @@ pub trait Memory {
     /// At least `len` bytes, on a 16-byte boundary.
     fn allocate(&mut self, len: usize) -> Option<Self::Buffer>;
     fn freeze(buffer: Self::Buffer, range: Range<usize>) -> Self::Bytes;
-    /// Received bytes that must wait a little. They are copied if their buffer is needed.
+    /// Received bytes that must wait a little. They are copied if their buffer is needed, or is far larger.
     fn keep(&mut self, bytes: Self::Bytes) -> Self::Bytes;
 }
 
@@ -41,8 +43,42 @@ pub trait Outlets<B> {
 pub trait Way<B> {
     /// The size of the largest frame, or `None` while its queue is full.
     fn room(&self) -> Option<usize>;
+    /// The sizes of the frames that may go beyond the room, to spare a long record from being cut.
+    fn long_sizes(&self) -> Option<RangeInclusive<usize>>;
+    /// Comes before sending such a frame, for which there must be room as for any other.
+    fn expose(&mut self, body: &B, place: Range<usize>) -> Exposure;
     /// Queues a frame for which there is room: `head`, then that part of `body`.
     fn send(&mut self, head: &[u8], body: Option<(&B, Range<usize>)>);
+}
+
+/// Bytes that a node has opened to RDMA READ.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct RemoteBytes {
+    pub address: u64,
+    pub len: u32,
+    pub key: u32,
+}
+
+/// How the body of a long frame is to travel.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Exposure {
+    /// In the frame.
+    Needless,
+    /// The peer reads it there.
+    At(RemoteBytes),
+    /// Not before the peer has read an earlier one.
+    Later,
+    /// In frames of the usual size.
+    Refused,
+}
+
+/// Where bytes that are read from a peer belong.
+#[derive(Clone, Copy, Debug)]
+pub struct Piece {
+    pub stream: StreamId,
+    pub offset: u64,
+    /// Whether they end what was exposed.
+    pub is_last: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -75,6 +111,27 @@ pub enum Item<B> {
     },
 }
 
+/// Hands streams to the node's subscribers.
+pub trait Subscribers<B> {
+    /// Those who read one stream.
+    type Readers: Default;
+
+    /// The subscription gets the stream's items from now on. Those before `start` are not its own.
+    fn attach(
+        &mut self,
+        readers: &mut Self::Readers,
+        subscription: SubscriptionId,
+        origin: Origin,
+        start: Position,
+    );
+    fn detach(readers: &mut Self::Readers, subscription: SubscriptionId);
+    /// With `report`, call `Node::consumed` as each reader reaches `through`, where the item ends.
+    fn deliver(&mut self, readers: &mut Self::Readers, item: Item<B>, through: u64, report: bool);
+    /// How far the slowest has read.
+    fn consumed(readers: &Self::Readers) -> Option<u64>;
+    fn mismatch(&mut self, subscription: SubscriptionId, mismatch: Mismatch);
+}
+
 /// What is asked of the fabric.
 #[derive(Debug, PartialEq)]
 pub enum Order {
@@ -100,30 +157,19 @@ pub enum Order {
 }
 
 #[derive(Debug)]
-pub enum Output<B> {
+pub enum Output {
     Order(Order),
 
-    // Of subscribers.
-    /// The subscription gets the stream's items from now on. Those before `start` are not its own.
-    Attach {
-        subscription: SubscriptionId,
-        origin: Origin,
-        start: Position,
+    // Of links.
+    /// Read these bytes, in order and in any number of pieces, and pass each to `receive_read`.
+    Read {
+        link: LinkId,
+        piece: Piece,
+        from: RemoteBytes,
     },
-    /// With `report`, call `consumed` once subscribers have read through the offset `through`.
-    Deliver {
-        source: Source,
-        item: Item<B>,
-        through: u64,
-        report: bool,
-    },
-    /// Nothing more will come.
-    Detach {
-        source: Source,
-    },
-    SubscriberMismatch {
-        subscription: SubscriptionId,
-        mismatch: Box<Mismatch>,
+    /// The peer is done with the oldest bytes that are exposed to it.
+    WasRead {
+        link: LinkId,
     },
 
     // Of publishers.
@@ -165,7 +211,7 @@ pub enum Output<B> {
     Tick,
 }
 
-impl<B> From<Event> for Output<B> {
+impl From<Event> for Output {
     fn from(event: Event) -> Self {
         Self::Event(Box::new(event))
     }

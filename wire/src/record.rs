@@ -60,15 +60,34 @@ pub fn is_end(records: &[u8]) -> bool {
 }
 
 /// The size and number of the whole messages at the front that are no longer than `longest`.
-#[inline]
+#[inline(always)]
 pub fn whole_messages(records: &[u8], longest: usize) -> (usize, u64) {
+    match Header::read(records) {
+        Some(only @ Header { len, kind: MESSAGE })
+            if len <= longest && only.size() == records.len() =>
+        {
+            (records.len(), 1)
+        }
+        _ => count_messages(records, longest),
+    }
+}
+
+fn count_messages(records: &[u8], longest: usize) -> (usize, u64) {
     let (mut rest, mut count, longest) = (records, 0, longest.min(MAX_MESSAGE) as u64);
+    let first_word = |bytes: &[u8]| bytes.first_chunk().map(|word| u64::from_le_bytes(*word));
     // Any other kind makes the word larger than every length.
-    while let Some(word) = rest.first_chunk().map(|word| u64::from_le_bytes(*word))
-        && word <= longest
+    while let Some(word) = first_word(rest).filter(|&word| word <= longest)
         && let Some(after) = rest.get(size(word as usize)..)
     {
         (rest, count) = (after, count + 1);
+        // Among equal lengths, no load has to wait for the one before it.
+        let size = size(word as usize);
+        while first_word(rest) == Some(word)
+            && let Some((eight, after)) = rest.split_at_checked(8 * size)
+            && (1..8).all(|index| first_word(&eight[index * size..]) == Some(word))
+        {
+            (rest, count) = (after, count + 8);
+        }
     }
     (records.len() - rest.len(), count)
 }
@@ -82,6 +101,26 @@ pub fn size(len: usize) -> usize {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn whole_messages_are_counted_through_runs_of_any_length() {
+        let mut random = fastrand::Rng::with_seed(1);
+        for _ in 0..2000 {
+            let (mut records, mut ends, mut len) = (Vec::new(), vec![0], 0);
+            for _ in 0..random.usize(..40) {
+                len = if random.u8(..12) == 0 { random.usize(..60) } else { len };
+                let mut room = vec![0; len + OVERHEAD];
+                Header { len, kind: MESSAGE }.enclose(&mut room);
+                records.extend(&room[..size(len)]);
+                if len <= 50 && ends.last() == Some(&(records.len() - size(len))) {
+                    ends.push(records.len());
+                }
+            }
+            records.truncate(random.usize(..=records.len() * 2));
+            ends.retain(|end| *end <= records.len());
+            assert_eq!(whole_messages(&records, 50), (ends[ends.len() - 1], ends.len() as u64 - 1));
+        }
+    }
 
     #[test]
     fn enclosing_keeps_the_message_and_leaks_nothing_through_the_padding() {

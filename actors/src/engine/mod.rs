@@ -1,30 +1,32 @@
 //! The streams, which outlive every resource, and one turn of the loop that moves them.
 
+mod completions;
 mod memory;
 mod outlet;
 mod outlets;
 mod publishers;
 mod resources;
 mod subscribers;
+mod transfers;
 
-use std::cell::RefCell;
+use std::cell::{RefCell, RefMut};
 use std::collections::BTreeMap;
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
-use std::rc::{Rc, Weak};
+use std::rc::Rc;
 use std::sync::Arc;
 use std::task::{Context, Poll};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use actix::Recipient;
-use fabricast_fabric::memory::Bytes;
-use fabricast_fabric::{Alarm, Backlog, Clock, Completion, Device, Fault};
-use fabricast_wire::{Node, Order, Output, Resource, Source};
+use fabricast_fabric::{Alarm, Backlog, Clock, Completion, Fault};
+use fabricast_wire::{Order, Output, Resource, Time};
 use memory::PoolMemory;
 use outlets::SendQueues;
 use publishers::Publishers;
-use subscribers::Subscribers;
+use subscribers::Chutes;
+use transfers::Transfers;
 
-use crate::handoff::{Abandoned, Bell, Command, Hub, Post, lock};
+use crate::handoff::{Abandoned, Bell, Command, Hub, lock};
 use crate::owners::{Owner, Signal};
 
 /// At shutdown, how long publishers may make no progress; then how long a goodbye may take.
@@ -33,29 +35,29 @@ const FAREWELL: Duration = Duration::from_secs(1);
 /// Heap blocks are given back after this many ticks with no traffic.
 const TICKS_TO_TRIM: u32 = 4;
 
+type Node = fabricast_wire::Node<PoolMemory, Chutes>;
+
 enum Phase {
     Running,
     Closing,
-    Lingering { until: Instant },
-    Leaving { until: Instant },
+    Lingering { until: Time },
+    Leaving { until: Time },
     Stopped,
 }
 
 pub(crate) struct State {
-    pub node: Node<PoolMemory>,
+    pub node: Node,
     /// As read at the start of the turn.
-    now: Instant,
+    now: Time,
     clock: Rc<dyn Clock>,
     alarm: Box<dyn Alarm>,
     phase: Phase,
     hub: Arc<Hub>,
     supervisor: Recipient<Signal>,
-    device: Option<Weak<dyn Device>>,
     completions: Vec<Completion>,
     queues: SendQueues,
     publishers: Publishers,
-    subscribers: Subscribers,
-    outages: BTreeMap<Resource, (Fault, Instant)>,
+    outages: BTreeMap<Resource, (Fault, Time)>,
     quiet_ticks: u32,
 }
 
@@ -70,51 +72,48 @@ pub struct Engine {
 impl Engine {
     pub(crate) fn new(hub: Arc<Hub>, clock: Rc<dyn Clock>, supervisor: Recipient<Signal>) -> Self {
         let now = clock.now();
+        let (memory, chutes) = (PoolMemory::new(hub.pool.clone()), Chutes::new(hub.pool.clone()));
         let state = State {
-            node: Node::new(hub.settings.clone(), PoolMemory::new(hub.pool.clone()), now),
+            node: Node::new(hub.settings.clone(), memory, chutes, now),
             now,
             clock: clock.clone(),
             alarm: clock.alarm(),
             phase: Phase::Running,
             hub: hub.clone(),
             supervisor,
-            device: None,
             completions: Vec::new(),
             queues: SendQueues::new(hub.pool.clone()),
             publishers: Publishers::default(),
-            subscribers: Subscribers::default(),
             outages: BTreeMap::new(),
             quiet_ticks: 0,
         };
         Self { state: Rc::new(state.into()), clock, hub }
     }
 
-    #[inline]
-    pub(crate) fn at_present<T>(&self, action: impl FnOnce(&mut State) -> T) -> T {
-        let mut state = self.state.borrow_mut();
-        state.now = self.clock.now();
-        let now = state.now;
+    #[inline(always)]
+    fn at_present(&self) -> RefMut<'_, State> {
+        let (now, mut state) = (self.clock.now(), self.state.borrow_mut());
+        state.now = now;
         state.node.set_time(now);
-        action(&mut state)
+        state
     }
 
     /// For an actor with news. A turn follows.
     pub(crate) fn tell<T>(&self, news: impl FnOnce(&mut State) -> T) -> T {
         self.hub.wake_engine();
-        self.at_present(|state| {
-            let result = catch_unwind(AssertUnwindSafe(|| news(state))).unwrap_or_else(|panic| {
-                // Streams that were being changed cannot be trusted.
-                state.phase = Phase::Stopped;
-                state.supervisor.do_send(Signal::Stop);
-                resume_unwind(panic)
-            });
-            state.node.unblock();
-            result
-        })
+        let state = &mut *self.at_present();
+        let result = catch_unwind(AssertUnwindSafe(|| news(state))).unwrap_or_else(|panic| {
+            // Streams that were being changed cannot be trusted.
+            state.phase = Phase::Stopped;
+            state.supervisor.do_send(Signal::Stop);
+            resume_unwind(panic)
+        });
+        state.node.unblock();
+        result
     }
 
     #[inline]
-    pub fn last_turn(&self) -> Instant {
+    pub fn last_turn(&self) -> Time {
         self.state.borrow().now
     }
 
@@ -123,21 +122,25 @@ impl Engine {
         if let Ok(mut state) = self.state.try_borrow_mut() {
             state.phase = Phase::Stopped;
             state.share_counters();
-            (state.publishers, state.subscribers) = Default::default();
+            state.publishers = Publishers::default();
+            state.node.subscribers.stop_all();
+            state.queues.set_device(None);
         }
         self.hub.mark_stopped();
     }
 
     /// One bounded poll of the device, the publishers and the timers. True if there was work.
+    /// It also gives the time at which it began.
     #[inline]
-    pub fn turn(&self) -> bool {
-        self.at_present(|state| !state.is_stopped() && state.turn(false))
+    pub fn turn(&self) -> (bool, Time) {
+        let mut state = self.at_present();
+        (state.turn(false), state.now)
     }
 
     /// Takes turns until one has had work, or else has the task woken by whatever happens next.
     pub fn poll_work(&self, cx: &mut Context<'_>) -> Poll<()> {
         loop {
-            if let Some(polled) = self.at_present(|state| state.work_or_sleep(cx)) {
+            if let Some(polled) = self.at_present().work_or_sleep(cx) {
                 return polled;
             }
         }
@@ -145,19 +148,15 @@ impl Engine {
 }
 
 impl State {
-    fn is_stopped(&self) -> bool {
-        matches!(self.phase, Phase::Stopped)
-    }
-
     /// `None` if something has happened since the turn.
     fn work_or_sleep(&mut self, cx: &mut Context<'_>) -> Option<Poll<()>> {
-        if self.is_stopped() {
+        if matches!(self.phase, Phase::Stopped) {
             return Some(Poll::Pending);
         } else if self.turn(true) {
             return Some(Poll::Ready(()));
         }
         self.share_counters();
-        let (device, deadline) = (self.device.as_ref().and_then(Weak::upgrade), self.deadline());
+        let (device, deadline) = (self.queues.device(), self.deadline());
         let is_quiet = self.hub.wake_on_work(cx.waker())
             && device.is_none_or(|device| device.poll_ready(cx).is_pending())
             && self.alarm.poll_until(deadline, cx).is_pending()
@@ -165,7 +164,7 @@ impl State {
         is_quiet.then_some(Poll::Pending)
     }
 
-    fn deadline(&self) -> Instant {
+    fn deadline(&self) -> Time {
         // What is still unposted after a turn waits for registered memory.
         let retry = self.queues.is_loaded().then(|| self.now + Duration::from_millis(1));
         let phase = match self.phase {
@@ -177,91 +176,65 @@ impl State {
     }
 
     /// With `before_sleep`, publishers are asked to ring from now on.
-    #[inline]
+    #[inline(never)]
     fn turn(&mut self, before_sleep: bool) -> bool {
-        let mut busy = self.hub.has_mail();
-        if busy {
+        let mut busy = !matches!(self.phase, Phase::Running) && self.advance_shutdown();
+        if matches!(self.phase, Phase::Stopped) {
+            return busy;
+        } else if self.hub.has_mail() {
+            busy = true;
             self.read_mail();
         }
         busy |= self.collect(before_sleep);
-        if busy {
-            // What was just published should not wait behind a poll, which may be a system call.
+        // What was just published should not wait behind a poll, which may be a system call.
+        if busy && self.node.has_streams_waiting() {
             self.transmit(true);
+        } else if busy {
+            self.post();
         }
         let backlog = self.poll_device();
         busy |= self.take_completions();
         self.node.check_timers(&mut self.queues);
-        if self.node.has_work() || self.queues.is_loaded() {
+        if self.node.has_work() | self.queues.is_loaded() | self.node.subscribers.has_unannounced()
+        {
             busy |= self.transmit(backlog != Backlog::None);
         }
-        self.advance_shutdown() || busy || backlog == Backlog::Some
-    }
-
-    #[inline]
-    fn poll_device(&mut self) -> Backlog {
-        let device = self.device.as_ref().and_then(Weak::upgrade);
-        device.map_or(Backlog::None, |device| device.poll(&mut self.completions))
-    }
-
-    #[inline]
-    fn take_completions(&mut self) -> bool {
-        if self.completions.is_empty() {
-            return false;
-        }
-        self.completions.reverse();
-        while let Some(completion) = self.completions.pop() {
-            self.complete(completion);
-        }
-        self.dispatch();
-        true
-    }
-
-    #[inline]
-    fn complete(&mut self, completion: Completion) {
-        match completion {
-            Completion::Datagrams { bytes, stride } => {
-                for start in (0..bytes.len().max(1)).step_by(stride.max(1)) {
-                    self.node.receive_datagram(&bytes, start..bytes.len().min(start + stride));
-                }
-            }
-            Completion::Packet { token, bytes } => {
-                if let Owner::Link(link) = token.into() {
-                    self.node.receive_packet(link, &bytes);
-                }
-            }
-            Completion::Sent { token, slots } | Completion::Read { token, slots, .. } => {
-                if let Some(outlet) = self.queues.get(token.into()) {
-                    outlet.completed(slots);
-                    self.node.unblock();
-                }
-            }
-            Completion::Failed { token, fault } => self.failed(token.into(), fault),
-        }
+        busy | (backlog == Backlog::Some)
     }
 
     /// True if there may be more to do.
-    #[inline]
+    #[inline(never)]
     fn transmit(&mut self, datagrams_waiting: bool) -> bool {
-        let more = self.node.transmit(&mut self.queues, datagrams_waiting);
-        let mut failures = Vec::new();
-        self.queues.post(|owner, fault| failures.push((owner, fault)));
-        while let Some((owner, fault)) = failures.pop() {
+        // First, because a closed link's queue must not be used.
+        let had_outputs = self.dispatch();
+        while let Err((owner, fault)) = self.queues.read() {
             self.failed(owner, fault);
         }
-        self.dispatch() || more
+        let more = self.node.transmit(&mut self.queues, datagrams_waiting);
+        self.post();
+        self.node.subscribers.announce();
+        had_outputs | self.dispatch() | more
     }
 
-    fn read_mail(&mut self) {
-        self.obey_commands();
-        while let Some(bell) = self.hub.take_bell() {
-            match bell {
-                Bell::Published(stream) => self.publishers.watch(stream),
-                Bell::Consumed(source) => self.give_credit(source),
-            }
+    #[inline(always)]
+    fn post(&mut self) {
+        while let Err((owner, fault)) = self.queues.post() {
+            self.failed(owner, fault);
         }
     }
 
     #[inline(never)]
+    fn read_mail(&mut self) {
+        self.hub.open_mail();
+        self.obey_commands();
+        while let Some(bell) = self.hub.take_bell() {
+            match bell {
+                Bell::Published(stream) => self.publishers.watch(stream),
+                Bell::Consumed(source) => self.node.consumed(source),
+            }
+        }
+    }
+
     fn obey_commands(&mut self) {
         while let Some(command) = self.hub.take_command() {
             match command {
@@ -269,12 +242,13 @@ impl State {
                     self.add_publisher(topic, tag, collector)
                 }
                 Command::Subscribe { id, topic, tag, chute } => {
-                    self.subscribers.add(id, chute);
+                    self.node.subscribers.add(id, chute);
                     self.node.subscribe(id, topic, tag);
                 }
+                Command::Announce(id) => self.node.subscribers.announce_to(id),
                 Command::Unsubscribe(id) => {
                     self.node.unsubscribe(id);
-                    self.subscribers.remove(id).into_iter().for_each(|it| self.give_credit(it));
+                    self.node.subscribers.remove(id);
                 }
                 Command::Shutdown if matches!(self.phase, Phase::Running) => {
                     self.phase = Phase::Closing
@@ -284,45 +258,25 @@ impl State {
         }
     }
 
-    fn give_credit(&mut self, source: Source) {
-        if let Some(offset) = self.subscribers.consumed(source) {
-            self.node.consumed(source, offset);
-        }
-    }
-
-    #[inline]
+    /// True if there was any output.
     fn dispatch(&mut self) -> bool {
         let any = self.node.has_output();
-        if any {
-            self.carry_out_all();
+        while let Some(output) = self.node.take_output() {
+            self.carry_out(output);
         }
         any
     }
 
-    fn carry_out_all(&mut self) {
-        while let Some(output) = self.node.take_output() {
-            self.carry_out(output);
-        }
-        self.subscribers.announce();
-    }
-
-    #[inline]
-    fn carry_out(&mut self, output: Output<Bytes>) {
+    fn carry_out(&mut self, output: Output) {
         match output {
-            Output::Deliver { source, item, through, report } => {
-                self.quiet_ticks = 0;
-                self.subscribers.deliver(source, item, (through, report), &self.hub.pool);
-                // Subscribers that start later get no letter, and so send no receipt.
-                if report {
-                    self.give_credit(source);
+            Output::Read { link, piece, from } => {
+                if let Err(fault) = self.queues.want(Owner::Link(link), piece, from) {
+                    self.failed(Owner::Link(link), fault);
                 }
             }
-            Output::Attach { subscription, origin, start } => {
-                self.subscribers.attach(subscription, origin, start);
-            }
-            Output::Detach { source } => self.subscribers.detach(source),
-            Output::SubscriberMismatch { subscription, mismatch } => {
-                self.subscribers.post(subscription, Post::Mismatch(mismatch));
+            Output::WasRead { link } => {
+                self.queues.transfers(Owner::Link(link)).map(Transfers::close_oldest);
+                self.node.unblock();
             }
 
             Output::Released { stream, offset } => {
@@ -361,7 +315,8 @@ impl State {
     fn tick(&mut self) {
         self.tidy_publishers();
         self.share_counters();
-        self.quiet_ticks += 1;
+        let has_delivered = std::mem::take(&mut self.node.subscribers.has_delivered);
+        self.quiet_ticks = if has_delivered { 1 } else { self.quiet_ticks.saturating_add(1) };
         if self.quiet_ticks == TICKS_TO_TRIM {
             self.hub.pool.trim();
         }
@@ -372,7 +327,7 @@ impl State {
     }
 
     /// True if it took a step.
-    #[inline]
+    #[cold]
     fn advance_shutdown(&mut self) -> bool {
         self.phase = match self.phase {
             Phase::Closing => {

@@ -1,16 +1,17 @@
 //! Takes what publishers have written to their streams, and tells them how it fares.
 
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
-use fabricast_fabric::memory::Warden;
-use fabricast_wire::{StreamId, Topic, TypeTag};
-use rustc_hash::FxHashMap;
+use fabricast_fabric::Clock;
+use fabricast_fabric::memory::{Bytes, Warden};
+use fabricast_wire::{StreamId, Table, Time, Topic, TypeTag};
 
 use super::State;
 use crate::handoff::{Collector, Progress};
 
-/// A publisher that has had nothing for this many turns must ring.
+/// A publisher that has had nothing for this many turns must ring, unless so few are watched.
 const QUIET_TURNS: u32 = 256;
+const FEW: usize = 4;
 /// It is looked at for this much longer, which is far more than a store takes to reach another core.
 const LAST_LOOK: Duration = Duration::from_micros(20);
 /// Less than this in slow publishers' blocks is not worth interrupting their threads for.
@@ -21,8 +22,11 @@ enum Watch {
     #[default]
     Off,
     On,
-    Until(Instant),
+    Until(Time),
 }
+
+/// Whole records, and how many they are.
+type Written = (Bytes, u64);
 
 struct Publication {
     collector: Collector,
@@ -41,11 +45,43 @@ impl Publication {
             list.push(self.collector.stream);
         }
     }
+
+    #[inline(always)]
+    fn take(&mut self, holding: &mut Vec<StreamId>) -> Option<Written> {
+        let (records, count) = self.collector.take()?;
+        (self.collected, self.quiet_turns) = (self.collected + records.len() as u64, 0);
+        self.list_as_holding(holding);
+        Some((records, count))
+    }
+
+    /// Follows a look that found nothing. `None` if that was the last.
+    fn rest(
+        &mut self,
+        unwatch: bool,
+        clock: &dyn Clock,
+        now: Time,
+        holding: &mut Vec<StreamId>,
+    ) -> Option<bool> {
+        match self.watch {
+            Watch::On if !unwatch && self.quiet_turns < QUIET_TURNS => {}
+            Watch::On => {
+                self.collector.unwatch();
+                self.watch = Watch::Until(clock.now() + LAST_LOOK);
+            }
+            Watch::Until(end) if now < end => {}
+            Watch::Until(_) | Watch::Off => {
+                self.watch = Watch::Off;
+                self.list_as_holding(holding);
+                return None;
+            }
+        }
+        Some(false)
+    }
 }
 
 #[derive(Default)]
 pub struct Publishers {
-    all: FxHashMap<StreamId, Publication>,
+    all: Table<StreamId, Publication>,
     /// Those looked at on each turn.
     watched: Vec<StreamId>,
     /// Those that may hold memory, and are looked at on each tick.
@@ -58,12 +94,12 @@ impl Publishers {
     }
 
     /// Before a sleep, those still watched are owed a last look.
-    pub fn deadline(&self, now: Instant) -> Option<Instant> {
+    pub fn deadline(&self, now: Time) -> Option<Time> {
         (!self.watched.is_empty()).then(|| now + LAST_LOOK)
     }
 
     pub fn watch(&mut self, stream: StreamId) {
-        let Some(publication) = self.all.get_mut(&stream) else { return };
+        let Some(publication) = self.all.find(stream) else { return };
         publication.quiet_turns = 0;
         if std::mem::replace(&mut publication.watch, Watch::On) == Watch::Off {
             self.watched.push(stream);
@@ -72,10 +108,14 @@ impl Publishers {
 
     #[inline]
     pub fn release(&mut self, stream: StreamId, offset: u64) {
-        if let Some(publication) = self.all.get_mut(&stream) {
+        if let Some(publication) = self.all.find(stream) {
             publication.released = offset;
             publication.collector.release(offset);
         }
+    }
+
+    fn take(&mut self, stream: StreamId) -> Option<Written> {
+        self.all.find(stream)?.take(&mut self.holding)
     }
 
     pub fn update(&self, stream: StreamId, change: impl FnOnce(&mut Progress)) {
@@ -105,61 +145,56 @@ impl State {
     }
 
     /// True if any had something. With `unwatch`, each must ring from now on.
-    #[inline]
+    #[inline(always)]
     pub(super) fn collect(&mut self, unwatch: bool) -> bool {
         let (mut index, mut busy) = (0, false);
         while let Some(&stream) = self.publishers.watched.get(index) {
-            let Publishers { all, watched, holding } = &mut self.publishers;
-            let Some(publication) = all.get_mut(&stream) else {
-                watched.swap_remove(index);
-                continue;
-            };
-            index += 1;
-            match publication.watch {
-                Watch::On if !unwatch && publication.quiet_turns < QUIET_TURNS => {
-                    publication.quiet_turns += 1;
-                }
-                Watch::On => {
-                    publication.collector.unwatch();
-                    publication.watch = Watch::Until(self.clock.now() + LAST_LOOK);
-                }
-                Watch::Until(end) if self.now < end => {}
-                Watch::Until(_) | Watch::Off => {
-                    publication.watch = Watch::Off;
-                    publication.list_as_holding(holding);
-                    index -= 1;
-                    watched.swap_remove(index);
-                }
-            }
-            if publication.collector.has_news() {
-                busy |= self.collect_from(stream);
+            match self.look_at(stream, unwatch) {
+                Some(had_something) => (index, busy) = (index + 1, busy | had_something),
+                None => drop(self.publishers.watched.swap_remove(index)),
             }
         }
         busy
     }
 
-    fn collect_from(&mut self, stream: StreamId) -> bool {
-        let Some(mut publication) = self.publishers.all.get_mut(&stream) else { return false };
-        let (flush, close) = publication.collector.take_requests();
-        let mut busy = flush || close;
-        while let Some((records, count)) = publication.collector.take() {
-            publication.collected += records.len() as u64;
-            (publication.quiet_turns, busy) = (0, true);
-            publication.list_as_holding(&mut self.publishers.holding);
-            // A subscriber made before these were written must get them.
-            if self.hub.has_commands() {
-                self.obey_commands();
-                let Some(same) = self.publishers.all.get_mut(&stream) else { return true };
-                publication = same;
+    /// Whether the publisher had something, or `None` if it is no longer to be watched.
+    #[inline(never)]
+    fn look_at(&mut self, stream: StreamId, unwatch: bool) -> Option<bool> {
+        let Publishers { all, watched, holding } = &mut self.publishers;
+        let publication = all.find(stream)?;
+        let written = publication.take(holding);
+        let has_more = publication.collector.has_news();
+        match written {
+            Some((records, count)) if !has_more && !self.hub.has_mail() => {
+                self.node.publish(stream, records, count, &mut self.queues);
             }
-            self.node.publish(stream, records, count);
+            None if !has_more => {
+                publication.quiet_turns +=
+                    u32::from(watched.len() > FEW && publication.watch == Watch::On);
+                return publication.rest(unwatch, &*self.clock, self.now, holding);
+            }
+            written => self.collect_all(stream, written),
+        }
+        Some(true)
+    }
+
+    /// Takes all that follows `written`, and the requests.
+    #[inline(never)]
+    fn collect_all(&mut self, stream: StreamId, mut written: Option<Written>) {
+        let Some(publication) = self.publishers.all.find(stream) else { return };
+        let (flush, close) = publication.collector.take_requests();
+        while let Some((records, count)) = written.take().or_else(|| self.publishers.take(stream)) {
+            // A subscriber made before these were written must get them.
+            if self.hub.has_mail() {
+                self.read_mail();
+            }
+            self.node.append(stream, records, count);
         }
         if close {
             self.node.close(stream);
         } else if flush {
             self.node.flush(stream);
         }
-        busy
     }
 
     pub(super) fn close_publishers(&mut self) {
@@ -167,7 +202,7 @@ impl State {
         streams.sort();
         for stream in streams {
             self.publishers.all.get(&stream).inspect(|it| it.collector.refuse_more());
-            self.collect_from(stream);
+            self.collect_all(stream, None);
             let collected = self.publishers.all.get(&stream).map(|it| it.collected);
             self.publishers.update(stream, |progress| progress.closed_at = collected);
             self.node.close(stream);
@@ -187,7 +222,7 @@ impl State {
 
     pub(super) fn finish_publisher(&mut self, stream: StreamId) {
         self.publishers.update(stream, |progress| progress.finished = true);
-        self.publishers.all.remove(&stream);
+        self.publishers.all.swap_remove(&stream);
         self.hub.audiences.remove(&stream);
     }
 
@@ -205,8 +240,8 @@ impl State {
         self.reclaim_idle_blocks();
         // Each stays marked as holding, so that collecting does not list it twice.
         for stream in std::mem::take(&mut self.publishers.holding) {
-            self.collect_from(stream);
-            let Some(publication) = self.publishers.all.get_mut(&stream) else { continue };
+            self.collect_all(stream, None);
+            let Some(publication) = self.publishers.all.find(stream) else { continue };
             let Publication { collected, released, .. } = *publication;
             let stalled =
                 std::mem::replace(&mut publication.released_at_tick, released) == released;

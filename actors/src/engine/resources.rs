@@ -3,27 +3,44 @@
 use std::net::{Ipv4Addr, SocketAddr};
 use std::rc::Rc;
 
-use fabricast_fabric::{AddressHandle, Device, Fault, SendQueue};
-use fabricast_wire::{Event, Resource};
+use fabricast_fabric::{AddressHandle, Device, Fault, Link, SendQueue};
+use fabricast_wire::{DATAGRAM_HEADER, Event, Resource};
 
 use super::outlet::Outlet;
+use super::transfers::Transfers;
 use super::{Engine, State};
 use crate::handoff::lock;
 use crate::owners::{Owner, Recovery, Signal, recovery_for};
 
 impl Engine {
-    pub(crate) fn lend(&self, owner: Owner, queue: Rc<dyn SendQueue>) {
-        let limits = queue.limits();
-        self.tell(|state| {
-            let prefix = matches!(owner, Owner::Multicast(_)).then(|| state.node.datagram_header());
-            state.queues.insert(owner, Outlet::new(&queue, limits, prefix));
+    pub(crate) fn lend_multicast(&self, owner: Owner, queue: Rc<dyn SendQueue>) {
+        self.lend(owner, &queue, Some(self.tell(|state| state.node.datagram_header())), None);
+    }
+
+    pub(crate) fn lend_link(&self, owner: Owner, link: Rc<dyn Link>) {
+        let transfers = link.can_read().then(|| Transfers::new(&link));
+        self.lend(owner, &(link as _), None, transfers);
+    }
+
+    fn lend(
+        &self,
+        owner: Owner,
+        queue: &Rc<dyn SendQueue>,
+        prefix: Option<[u8; DATAGRAM_HEADER]>,
+        transfers: Option<Transfers>,
+    ) {
+        // Outside `tell`, where a panic of the back end would stop the broker and not only the actor.
+        let outlet = Outlet::new(queue, prefix, transfers, self.hub.pool.clone());
+        self.tell(|state| match outlet {
+            Some(outlet) => state.queues.insert(owner, outlet),
+            None => state.failed(owner, Fault::OutOfMemory),
         });
     }
 }
 
 impl State {
     pub fn set_device(&mut self, device: Option<&Rc<dyn Device>>) {
-        self.device = device.map(Rc::downgrade);
+        self.queues.set_device(device);
     }
 
     pub fn set_address(&mut self, address: Option<SocketAddr>) {
@@ -57,6 +74,7 @@ impl State {
     }
 
     /// Stops using the resource at once, ahead of the supervisor, which mends it.
+    #[cold]
     pub fn failed(&mut self, owner: Owner, fault: Fault) {
         match (recovery_for(owner, fault), owner) {
             (Recovery::Reconnect, Owner::Link(link)) => self.node.link_failed(link, fault),

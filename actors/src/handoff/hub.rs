@@ -13,7 +13,7 @@ use fabricast_wire::{
     Audience, Counters, Event, Settings, Source, StreamId, SubscriptionId, Topic, TypeTag,
 };
 
-use super::sync::AtomicWaker;
+use super::sync::{self, AtomicWaker};
 use super::{Chute, Collector, Inbox, Outbox, inbox, lock, outbox};
 
 /// Events kept for a reader. One that falls further behind is told how many it missed.
@@ -24,8 +24,19 @@ const EVENTS_KEPT: usize = 1024;
 pub struct Stopped;
 
 pub enum Command {
-    Publish { topic: Topic, tag: TypeTag, collector: Collector },
-    Subscribe { id: SubscriptionId, topic: Topic, tag: TypeTag, chute: Chute },
+    Publish {
+        topic: Topic,
+        tag: TypeTag,
+        collector: Collector,
+    },
+    Subscribe {
+        id: SubscriptionId,
+        topic: Topic,
+        tag: TypeTag,
+        chute: Chute,
+    },
+    /// The subscriber is to be woken, now and whenever it is given something.
+    Announce(SubscriptionId),
     Unsubscribe(SubscriptionId),
     Shutdown,
 }
@@ -61,6 +72,8 @@ pub struct Hub {
     bells: ArrayQueue<Bell>,
     /// Unlike `bells` it allocates, so it takes only what that has no room for.
     more_bells: SegQueue<Bell>,
+    /// Raised after each command and bell.
+    has_mail: sync::AtomicBool,
     engine: AtomicWaker,
     handles_made: AtomicU64,
     events: Sender<Event>,
@@ -87,6 +100,7 @@ impl Hub {
             commands: SegQueue::new(),
             bells: ArrayQueue::new(1024),
             more_bells: SegQueue::new(),
+            has_mail: false.into(),
             engine: AtomicWaker::default(),
             handles_made: 0.into(),
             events,
@@ -138,7 +152,7 @@ impl Hub {
 
     pub(crate) fn command(&self, command: Command) -> Result<(), Stopped> {
         self.commands.push(command);
-        self.engine.wake();
+        self.raise_flag();
         if self.is_stopped.load(Ordering::SeqCst) {
             while self.commands.pop().is_some() {}
             return Err(Stopped);
@@ -151,7 +165,18 @@ impl Hub {
         if let Err(bell) = self.bells.push(bell) {
             self.more_bells.push(bell);
         }
+        self.raise_flag();
+    }
+
+    fn raise_flag(&self) {
+        // A plain store would hide from the engine what another thread did before its own.
+        self.has_mail.swap(true, Ordering::Release);
         self.engine.wake();
+    }
+
+    /// Comes before taking all commands and bells.
+    pub(crate) fn open_mail(&self) {
+        self.has_mail.swap(false, Ordering::Acquire);
     }
 
     #[inline]
@@ -164,15 +189,10 @@ impl Hub {
         self.bells.pop().or_else(|| self.more_bells.pop())
     }
 
-    #[inline]
-    pub(crate) fn has_commands(&self) -> bool {
-        !self.commands.is_empty()
-    }
-
-    /// Whether there is a command or a bell.
+    /// Whether there may be a command or a bell.
     #[inline]
     pub(crate) fn has_mail(&self) -> bool {
-        self.has_commands() || !self.bells.is_empty() || !self.more_bells.is_empty()
+        self.has_mail.load(Ordering::Relaxed)
     }
 
     pub(crate) fn wake_engine(&self) {

@@ -12,7 +12,7 @@ use shuttle::future::block_on;
 use shuttle::scheduler::RandomScheduler;
 use shuttle::{Runner, thread};
 
-use super::{Hub, Letter, Post, Stopped, inbox, outbox, ring};
+use super::{Command, Hub, Notice, Run, inbox, outbox, ring};
 
 fn in_many_orders(test: fn()) {
     Runner::new(RandomScheduler::new_from_seed(1, 3000), Default::default()).run(test);
@@ -46,32 +46,37 @@ fn a_ring_keeps_its_order_while_it_grows_under_a_reader() {
 }
 
 #[test]
-fn a_subscriber_gets_every_letter_and_then_the_stop() {
+fn a_subscriber_gets_every_run_and_then_the_stop() {
     in_many_orders(|| {
-        let (mut inbox, mut chute) = inbox::pair(&hub(), SubscriptionId(0));
+        let hub = hub();
+        let (mut inbox, mut chute) = inbox::pair(&hub, SubscriptionId(0));
+        let records = hub.pool.heap(1).unwrap().into_buffer().freeze(0..1);
         let source = Source { node: NodeId(1), stream: StreamId(1) };
         let origin = Origin { source, node: Name::lossy("a"), topic: Topic::new("a").unwrap() };
         let feed = Arc::new(super::Feed { origin, consumed: 0.into() });
         let (read, wait_until_read) = shuttle::sync::mpsc::channel();
         thread::spawn(move || {
-            for next_sequence in 0..6 {
-                let item = Item::Lost { next_sequence };
-                chute.push(Post::Letter(Letter { feed: feed.clone(), item, receipt: None }));
-                chute.announce();
+            for first_sequence in 0..6 {
+                chute.move_to(first_sequence as usize / 2);
+                chute.push(Run { records: records.clone(), feed: feed.clone(), first_sequence });
+                if chute.owe_announcement() {
+                    chute.announce();
+                }
                 // So that no later wake-up hides a lost one.
-                (next_sequence == 2).then(|| wait_until_read.recv());
+                while first_sequence == 2 && wait_until_read.try_recv().is_err() {
+                    if let Some(Command::Announce(_)) = hub.take_command() {
+                        chute.announce();
+                    }
+                    thread::yield_now();
+                }
             }
         });
         for sequence in 0..6 {
-            let Ok(Post::Letter(letter)) = block_on(poll_fn(|cx| inbox.poll_take(cx))) else {
-                panic!()
-            };
-            assert!(
-                matches!(letter.item, Item::Lost { next_sequence } if next_sequence == sequence)
-            );
+            let run = block_on(poll_fn(|cx| inbox.poll_take(cx))).unwrap();
+            assert_eq!(run.first_sequence, sequence);
             (sequence == 2).then(|| read.send(()));
         }
-        assert!(matches!(block_on(poll_fn(|cx| inbox.poll_take(cx))), Err(Stopped)));
+        assert_eq!(block_on(poll_fn(|cx| inbox.poll_take(cx))).err(), Some(Notice::Stopped.into()));
     });
 }
 
@@ -95,6 +100,7 @@ fn an_engine_that_sleeps_and_reclaims_blocks_collects_every_message_before_the_c
         let mut collected = Vec::new();
         block_on(poll_fn(|cx| {
             loop {
+                hub.open_mail();
                 while hub.take_bell().is_some() {}
                 // Shuttle delays no store, so one more look is enough.
                 collector.unwatch();

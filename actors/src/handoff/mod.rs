@@ -12,7 +12,7 @@ mod sync;
 pub(crate) use hub::{Bell, Command};
 pub use hub::{Hub, Stopped};
 pub(crate) use inbox::Chute;
-pub use inbox::{Feed, Inbox, Letter, Post};
+pub use inbox::{Feed, Inbox, Notice, Run};
 pub(crate) use outbox::Collector;
 pub use outbox::{Abandoned, Draft, OutOfMemory, Outbox, Progress};
 

@@ -258,48 +258,52 @@ impl Draft<'_> {
         &self.appender.peek()[HEADER..][..len]
     }
 
-    /// Publishes the first `len` bytes of the room.
+    /// Publishes the first `len` bytes of the room. False if it has fewer.
     #[inline(always)]
-    pub fn commit(mut self, len: usize) {
-        let header = Header { len, kind: MESSAGE };
-        header.enclose(self.appender.spare());
+    pub fn commit(mut self, len: usize) -> bool {
+        let Some(record) = self.appender.spare().get_mut(..needed(len)) else { return false };
+        let header = Header { len: record.len() - OVERHEAD, kind: MESSAGE };
+        header.enclose(record);
         step();
         self.appender.commit(header.size());
         *self.published += header.size() as u64;
         self.line.notify();
+        true
     }
 }
 
 impl Collector {
-    /// Whether there may be a request, or something to take.
+    /// After a `take`, whether there is a request or more to take.
     #[inline]
     pub fn has_news(&self) -> bool {
-        self.block.as_ref().is_none_or(Follower::has_news)
+        self.block.as_ref().is_some_and(Follower::has_news)
             || self.shared.requests.load(Ordering::Relaxed) != 0
     }
 
     /// Whether a flush, and whether a close, was asked for. They cover what `take` gives next.
-    #[inline]
     pub fn take_requests(&self) -> (bool, bool) {
-        let requests = &self.shared.requests;
-        let asked = requests.load(Ordering::Relaxed) != 0;
-        let requests = if asked { requests.swap(0, Ordering::Acquire) } else { 0 };
+        let requests = self.shared.requests.swap(0, Ordering::Acquire);
         (requests & FLUSH != 0, requests & CLOSE != 0)
     }
 
     /// The next whole records, and how many they are.
-    #[inline]
+    #[inline(always)]
     pub fn take(&mut self) -> Option<(Bytes, u64)> {
         loop {
-            if let Some(block) = &mut self.block {
-                match block.take() {
-                    None if block.is_finished() => self.block = None,
-                    records => return records,
-                }
+            if let written @ Some(_) = self.block.as_mut().and_then(Follower::take) {
+                return written;
             }
-            self.block = Some(self.blocks.pop()?);
-            self.changed_block = true;
+            self.move_on()?;
         }
+    }
+
+    /// `None` if the block is still open, or there is no other.
+    #[inline(never)]
+    fn move_on(&mut self) -> Option<()> {
+        self.block.as_ref().is_none_or(Follower::is_finished).then_some(())?;
+        self.block = self.blocks.pop();
+        self.changed_block |= self.block.is_some();
+        self.block.as_ref().map(drop)
     }
 
     /// Asks for a bell at the next change. A commit may cross the request, so go on looking for

@@ -1,43 +1,49 @@
 //! A single-producer ring that grows. Flow control bounds it, so a push never waits or fails.
 
-use rtrb::{Consumer, Producer, RingBuffer};
+use std::sync::atomic::Ordering;
+use std::sync::{Arc, Mutex};
 
-use super::sync::step;
+use rtrb::{Consumer, Producer, PushError, RingBuffer};
 
-enum Slot<T> {
-    Item(T),
-    /// The last thing in a ring that was outgrown.
-    Next(Box<Consumer<Slot<T>>>),
+use super::lock;
+use super::sync::{AtomicBool, step};
+
+/// Where the ring that follows an outgrown one is left.
+struct Sequel<T> {
+    is_there: AtomicBool,
+    receiver: Mutex<Option<Receiver<T>>>,
 }
 
-pub struct Sender<T>(Producer<Slot<T>>);
-pub struct Receiver<T>(Consumer<Slot<T>>);
+pub struct Sender<T>(Producer<T>, Arc<Sequel<T>>);
+pub struct Receiver<T>(Consumer<T>, Arc<Sequel<T>>);
 
 pub fn ring<T>() -> (Sender<T>, Receiver<T>) {
-    let (producer, consumer) = RingBuffer::new(4);
-    (Sender(producer), Receiver(consumer))
+    with_capacity(4)
+}
+
+fn with_capacity<T>(capacity: usize) -> (Sender<T>, Receiver<T>) {
+    let (producer, consumer) = RingBuffer::new(capacity);
+    let sequel = Arc::new(Sequel { is_there: false.into(), receiver: None.into() });
+    (Sender(producer, sequel.clone()), Receiver(consumer, sequel))
 }
 
 impl<T> Sender<T> {
     #[inline(always)]
     pub fn push(&mut self, item: T) {
-        if self.0.cached_slots() < 2 && self.0.slots() < 2 {
-            self.grow();
+        step();
+        if let Err(PushError::Full(item)) = self.0.push(item) {
+            self.grow(item);
         }
-        self.push_slot(Slot::Item(item));
     }
 
     #[cold]
-    fn grow(&mut self) {
-        let (producer, consumer) = RingBuffer::new(self.0.buffer().capacity() * 4);
-        self.push_slot(Slot::Next(Box::new(consumer)));
-        self.0 = producer;
-    }
-
-    #[inline(always)]
-    fn push_slot(&mut self, slot: Slot<T>) {
-        step();
-        assert!(self.0.push(slot).is_ok(), "one slot is always left free");
+    #[inline(never)]
+    fn grow(&mut self, item: T) {
+        let (mut sender, receiver) = with_capacity(self.0.buffer().capacity() * 4);
+        sender.push(item);
+        *lock(&self.1.receiver) = Some(receiver);
+        self.1.is_there.store(true, Ordering::Release);
+        *self = sender;
     }
 }
 
@@ -45,16 +51,19 @@ impl<T> Receiver<T> {
     #[inline(always)]
     pub fn pop(&mut self) -> Option<T> {
         step();
-        match self.0.pop().ok()? {
-            Slot::Item(item) => Some(item),
-            Slot::Next(next) => self.move_on(*next),
+        if self.0.is_empty() && self.1.is_there.load(Ordering::Acquire) {
+            self.move_on();
         }
+        self.0.pop().ok()
     }
 
     #[cold]
     #[inline(never)]
-    fn move_on(&mut self, next: Consumer<Slot<T>>) -> Option<T> {
-        self.0 = next;
-        self.pop()
+    fn move_on(&mut self) {
+        // It may have been filled since the last look.
+        let next = self.0.is_empty().then(|| lock(&self.1.receiver).take()).flatten();
+        if let Some(next) = next {
+            *self = next;
+        }
     }
 }

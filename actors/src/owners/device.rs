@@ -5,10 +5,9 @@ use std::cell::Cell;
 use std::pin::Pin;
 use std::rc::Rc;
 use std::task::{self, Poll, ready};
-use std::time::Instant;
 
 use actix::{Actor, ActorContext, ActorFuture, AsyncContext, Context, Handler, Message};
-use fabricast_fabric::Device;
+use fabricast_fabric::{Device, Time};
 
 use super::Tether;
 use crate::{Engine, Idle};
@@ -40,7 +39,7 @@ impl DeviceActor {
 
 struct Pump {
     idle: Idle,
-    last_busy: Instant,
+    last_busy: Time,
 }
 
 impl ActorFuture<DeviceActor> for Pump {
@@ -56,8 +55,8 @@ impl ActorFuture<DeviceActor> for Pump {
         if self.idle.sleeps_after(engine.last_turn() - self.last_busy) {
             ready!(engine.poll_work(cx));
             self.last_busy = engine.last_turn();
-        } else if engine.turn() {
-            self.last_busy = engine.last_turn();
+        } else if let (true, now) = engine.turn() {
+            self.last_busy = now;
         } else {
             self.idle.give_way();
         }

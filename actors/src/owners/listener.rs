@@ -28,7 +28,7 @@ impl ListenerActor {
         let (owner, supervisor) = (Owner::Link(id), &self.tether.supervisor);
         match request.accept(owner.into(), &answer) {
             Ok(link) => {
-                self.engine.lend(owner, link.clone());
+                self.engine.lend_link(owner, link.clone());
                 let _tether = Tether { owner, supervisor: supervisor.clone() };
                 let actor = PeerActor { id, link, engine: self.engine.clone(), _tether };
                 supervisor.do_send(Signal::Adopt(id, actor.start()));

@@ -52,13 +52,6 @@ impl From<Token> for Owner {
     }
 }
 
-impl std::hash::Hash for Owner {
-    #[inline]
-    fn hash<H: std::hash::Hasher>(&self, hasher: &mut H) {
-        Token::from(*self).hash(hasher);
-    }
-}
-
 /// To the supervisor.
 pub enum Signal {
     Order(Order),

@@ -3,11 +3,11 @@
 use std::collections::BTreeMap;
 use std::net::Ipv4Addr;
 use std::rc::Rc;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use actix::{Actor, ActorContext, AsyncContext, Context, Handler, Message, SpawnHandle};
 use fabricast_fabric::{Fault, Membership, Multicast};
-use fabricast_wire::{Backoff, Resource};
+use fabricast_wire::{Backoff, Resource, Time};
 
 use super::{Tether, after};
 use crate::Engine;
@@ -19,7 +19,7 @@ const STABLE_AFTER: Duration = Duration::from_millis(100);
 
 struct Group {
     membership: Membership,
-    joined_at: Option<Instant>,
+    joined_at: Option<Time>,
     backoff: Backoff,
     retry: Option<SpawnHandle>,
 }
@@ -48,7 +48,7 @@ impl MulticastActor {
         seed: u64,
         tether: Tether,
     ) -> Self {
-        engine.lend(tether.owner, multicast.clone());
+        engine.lend_multicast(tether.owner, multicast.clone());
         let random = fastrand::Rng::with_seed(seed);
         Self { multicast, groups: BTreeMap::new(), engine: engine.clone(), random, tether }
     }

@@ -36,7 +36,7 @@ impl Handler<PeerMessage> for PeerActor {
     fn handle(&mut self, message: PeerMessage, ctx: &mut Context<Self>) {
         match message {
             PeerMessage::Established(answer) => {
-                self.engine.lend(Owner::Link(self.id), self.link.clone());
+                self.engine.lend_link(Owner::Link(self.id), self.link.clone());
                 self.engine.tell(|state| state.node.link_established(self.id, &answer));
             }
             PeerMessage::Rejected(answer) => {

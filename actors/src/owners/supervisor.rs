@@ -3,12 +3,12 @@
 use std::collections::BTreeMap;
 use std::net::{Ipv4Addr, SocketAddr};
 use std::rc::{Rc, Weak};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use actix::{Actor, ActorContext, Addr, AsyncContext, Context, Handler, StreamHandler};
 use fabricast_fabric::memory::Pool;
 use fabricast_fabric::{Device, Error, Event, EventKind, Fault, Listener, Membership, Result};
-use fabricast_wire::{Backoff, LinkId, Order, Resource};
+use fabricast_wire::{Backoff, LinkId, Order, Resource, Time};
 use rustc_hash::FxHashMap;
 
 use super::device::{DeviceActor, DeviceMessage, Hatch};
@@ -24,7 +24,7 @@ const DEVICE_ACTOR: Owner = Owner::Device(0);
 /// When to build a resource again. One that soon fails again waits longer.
 struct Retry {
     backoff: Backoff,
-    built_at: Option<Instant>,
+    built_at: Option<Time>,
 }
 
 impl Retry {
@@ -32,7 +32,7 @@ impl Retry {
         Self { backoff: Backoff::new(first, ceiling), built_at: None }
     }
 
-    fn wait(&mut self, now: Instant, random: &mut fastrand::Rng) -> Duration {
+    fn wait(&mut self, now: Time, random: &mut fastrand::Rng) -> Duration {
         if self.built_at.take().is_some_and(|at| now - at > Duration::from_secs(2)) {
             self.backoff.reset();
         }

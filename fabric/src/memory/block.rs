@@ -156,12 +156,12 @@ impl Bytes {
         Self { start: share.start, len: share.len, share }.narrow(offsets)
     }
 
-    #[inline]
+    #[inline(always)]
     fn narrow(mut self, range: Range<usize>) -> Self {
         assert!(range.start <= range.end && range.end <= self.len);
         // SAFETY: just checked to lie in this view.
         self.start = unsafe { self.start.add(range.start) };
-        self.len = range.len();
+        self.len = range.end - range.start;
         self
     }
 
@@ -183,7 +183,7 @@ impl Bytes {
 }
 
 impl Payload for Bytes {
-    #[inline]
+    #[inline(always)]
     fn slice(&self, range: Range<usize>) -> Self {
         self.clone().narrow(range)
     }

@@ -48,7 +48,22 @@ impl Drop for Shared {
 }
 
 /// Appends to one block after another.
-pub struct Writer(Arc<Shared>);
+pub struct Writer {
+    shared: Arc<Shared>,
+    tail: Tail,
+}
+
+/// Where the block that was opened last is to be written next.
+struct Tail {
+    progress: u64,
+    spare: NonNull<u8>,
+    spare_len: usize,
+}
+
+// SAFETY: only an `Appender` uses the pointer, as a `&mut [u8]` into a block that it keeps open.
+unsafe impl Send for Tail {}
+// SAFETY: as above.
+unsafe impl Sync for Tail {}
 
 /// Can take the open block from a writer that has gone quiet.
 #[derive(Clone)]
@@ -56,7 +71,8 @@ pub struct Warden(Arc<Shared>);
 
 pub fn log() -> (Writer, Warden) {
     let shared = Arc::<Shared>::default();
-    (Writer(shared.clone()), Warden(shared))
+    let tail = Tail { progress: 0, spare: NonNull::dangling(), spare_len: 0 };
+    (Writer { shared: shared.clone(), tail }, Warden(shared))
 }
 
 impl Shared {
@@ -73,9 +89,8 @@ impl Writer {
     /// `None` if no block is open.
     #[inline]
     pub fn append(&mut self) -> Option<Appender<'_>> {
-        let (appending, open) = self.0.start_appending();
-        // SAFETY: it was open after the flag was set.
-        Some(unsafe { Appender::new(open?, appending) })
+        let (_appending, open) = self.shared.start_appending();
+        Some(Appender { block: open?, tail: &mut self.tail, _appending })
     }
 
     /// Without room for `len` bytes, it closes the open block and goes on from byte `start` of the
@@ -86,25 +101,20 @@ impl Writer {
         start: usize,
         next_block: impl FnOnce(bool) -> Option<Block>,
     ) -> Option<(Appender<'_>, Option<Follower>)> {
-        let (mut appending, open) = self.0.start_appending();
-        if let Some(open) = open {
-            // SAFETY: it was open after the flag was set.
-            let appender = unsafe { Appender::new(open, appending) };
-            if appender.spare_len >= len {
-                return Some((appender, None));
-            }
-            appending = appender.appending;
+        let ((_appending, open), tail) = (self.shared.start_appending(), &mut self.tail);
+        if let Some(block) = open.filter(|_| tail.spare_len >= len) {
+            return Some((Appender { block, tail, _appending }, None));
         }
         let Block(share) = next_block(open.is_some())?;
         assert!(start <= share.len && share.len <= u32::MAX as usize);
         share.progress.store(start as u64, Ordering::Relaxed);
-        let open = ManuallyDrop::new(share.clone()).0;
-        // SAFETY: the old block's appender is gone, and the new one is opened with the flag set.
-        let appender = unsafe {
-            close(self.0.open.swap(open.as_ptr(), Ordering::AcqRel));
-            Appender::new(open, appending)
-        };
-        Some((appender, Some(Follower { share, taken: start as u64 })))
+        // SAFETY: just checked to lie in the block.
+        let spare = unsafe { share.start.add(start) };
+        *tail = Tail { progress: start as u64, spare, spare_len: share.len - start };
+        let block = ManuallyDrop::new(share.clone()).0;
+        // SAFETY: the old block has no appender.
+        unsafe { close(self.shared.open.swap(block.as_ptr(), Ordering::AcqRel)) };
+        Some((Appender { block, tail, _appending }, Some(Follower { share, taken: start as u64 })))
     }
 }
 
@@ -146,54 +156,46 @@ impl Drop for Appending<'_> {
     }
 }
 
-/// The open block, for one append.
+/// The open block, for one append. It was open at some time since the flag was set, so no warden
+/// closes it. Only the writer opens blocks, so it is the one that the tail lies in.
 pub struct Appender<'a> {
     block: NonNull<Storage>,
-    progress: u64,
-    spare: NonNull<u8>,
-    spare_len: usize,
-    appending: Appending<'a>,
+    tail: &'a mut Tail,
+    _appending: Appending<'a>,
 }
 
-// SAFETY: `spare` is as a `&mut [u8]` into the block, and the rest is `Send` and `Sync`.
+// SAFETY: `Storage` is `Send` and `Sync`, and so is the rest.
 unsafe impl Send for Appender<'_> {}
 // SAFETY: as above.
 unsafe impl Sync for Appender<'_> {}
 
-impl<'a> Appender<'a> {
-    /// # Safety
-    /// The block was the open one at some time since the flag was set, so no warden closes it.
-    #[inline]
-    unsafe fn new(block: NonNull<Storage>, appending: Appending<'a>) -> Self {
-        // SAFETY: the caller's promise.
-        let storage = unsafe { block.as_ref() };
-        let progress = storage.progress.load(Ordering::Relaxed);
-        // SAFETY: opening and committing keep the end within the block.
-        let spare = unsafe { storage.start.add(end_of(progress)) };
-        Self { block, progress, spare, spare_len: storage.len - end_of(progress), appending }
-    }
-
+impl Appender<'_> {
     /// The room after the last commit.
     #[inline]
     pub fn spare(&mut self) -> &mut [u8] {
         // SAFETY: a block has one appender at a time, and the follower views only what is committed.
-        unsafe { slice::from_raw_parts_mut(self.spare.as_ptr(), self.spare_len) }
+        unsafe { slice::from_raw_parts_mut(self.tail.spare.as_ptr(), self.tail.spare_len) }
     }
 
     /// The same room, to read.
     #[inline]
     pub fn peek(&self) -> &[u8] {
         // SAFETY: as in `spare`, which cannot be called while this borrow lasts.
-        unsafe { slice::from_raw_parts(self.spare.as_ptr(), self.spare_len) }
+        unsafe { slice::from_raw_parts(self.tail.spare.as_ptr(), self.tail.spare_len) }
     }
 
     /// Hands the first `len` spare bytes to the follower.
     #[inline]
     pub fn commit(self, len: usize) {
-        assert!(len > 0 && len <= self.spare_len);
-        // SAFETY: the block stays for as long as the appender does.
-        let block = unsafe { self.block.as_ref() };
-        block.progress.store(self.progress + ONE_COMMIT + len as u64, Ordering::Release);
+        let tail = &mut *self.tail;
+        assert!(len > 0 && len <= tail.spare_len);
+        tail.progress += ONE_COMMIT + len as u64;
+        tail.spare_len -= len;
+        // SAFETY: the new end lies in the block, which stays for as long as the appender does.
+        unsafe {
+            tail.spare = tail.spare.add(len);
+            self.block.as_ref().progress.store(tail.progress, Ordering::Release);
+        }
     }
 }
 

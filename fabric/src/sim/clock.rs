@@ -1,17 +1,15 @@
 //! Virtual time.
 
 use std::task::{Context, Poll};
-use std::time::Instant;
 
 use super::world::{Moment, Shared};
-use crate::{Alarm, Clock};
+use crate::{Alarm, Clock, Time};
 
 pub struct SimClock(pub Shared);
 
 impl Clock for SimClock {
-    fn now(&self) -> Instant {
-        let world = self.0.borrow();
-        world.epoch + world.now
+    fn now(&self) -> Time {
+        Time::ZERO + self.0.borrow().now
     }
 
     fn alarm(&self) -> Box<dyn Alarm> {
@@ -26,9 +24,9 @@ struct SimAlarm {
 }
 
 impl Alarm for SimAlarm {
-    fn poll_until(&mut self, deadline: Instant, cx: &mut Context<'_>) -> Poll<()> {
+    fn poll_until(&mut self, deadline: Time, cx: &mut Context<'_>) -> Poll<()> {
         let mut world = self.world.borrow_mut();
-        let deadline = deadline.saturating_duration_since(world.epoch);
+        let deadline = deadline - Time::ZERO;
         if deadline <= world.now {
             return Poll::Ready(());
         } else if self.set_for.is_none_or(|(time, _)| time != deadline) {

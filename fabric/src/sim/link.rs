@@ -207,7 +207,13 @@ impl SimLink {
         let (depth, inline) = (device.sizes.link_sends, world.hosts[cm_id.domain.host].nic.inline);
         let queue = QueueState::new(
             &cm_id,
-            SendLimits { depth, packet: LINK_PACKET, inline, registered: true },
+            SendLimits {
+                depth,
+                packet: LINK_PACKET,
+                longest: LINK_PACKET,
+                inline,
+                registered: true,
+            },
         );
         let (is_misaddressed, may_send, work, retries) = Default::default();
         world.links.insert(id, LinkState { queue, is_misaddressed, peer, may_send, work, retries });
@@ -259,6 +265,10 @@ impl SendQueue for SimLink {
 }
 
 impl Link for SimLink {
+    fn can_read(&self) -> bool {
+        true
+    }
+
     fn read(&self, from: RemoteBytes, into: Buffer) -> Result<()> {
         let world = &mut *self.cm_id.domain.world.borrow_mut();
         let slot = world.links.get_mut(&self.id).map_or(Ok(()), |link| link.queue.take_slot());

@@ -162,7 +162,13 @@ impl SimMulticast {
         let world = &mut *domain.world.borrow_mut();
         let (id, nic) = (world.new_id(), &world.hosts[domain.host].nic);
         let depth = world.devices[&domain.id].sizes.datagram_sends;
-        let limits = SendLimits { depth, packet: nic.mtu, inline: nic.inline, registered: true };
+        let limits = SendLimits {
+            depth,
+            packet: nic.mtu,
+            longest: nic.mtu,
+            inline: nic.inline,
+            registered: true,
+        };
         let queue = QueueState::new(&cm_id, limits);
         world.datagram_queues.insert(id, DatagramState { queue, joins: BTreeMap::new() });
         Self { id, cm_id }
@@ -178,7 +184,7 @@ impl SendQueue for SimMulticast {
     fn limits(&self) -> SendLimits {
         let packet = self.cm_id.domain.world.borrow().hosts[self.cm_id.domain.host].nic.mtu;
         self.with_state(|state| {
-            state.queue.limits.packet = packet;
+            (state.queue.limits.packet, state.queue.limits.longest) = (packet, packet);
             state.queue.limits
         })
     }

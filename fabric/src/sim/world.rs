@@ -6,7 +6,7 @@ use std::hash::Hash;
 use std::net::{IpAddr, Ipv4Addr};
 use std::rc::Rc;
 use std::task::Waker;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use rustc_hash::FxHasher;
 
@@ -46,7 +46,6 @@ pub struct HostState {
 
 pub struct World {
     pub now: Duration,
-    pub epoch: Instant,
     pub latency: Duration,
     pub random: fastrand::Rng,
     pub trace: FxHasher,
@@ -65,7 +64,6 @@ impl World {
     pub fn new(seed: u64) -> Self {
         Self {
             now: Duration::ZERO,
-            epoch: Instant::now(),
             latency: Duration::from_micros(2),
             random: fastrand::Rng::with_seed(seed),
             trace: FxHasher::default(),

@@ -1,15 +1,36 @@
-//! The batched UDP system calls, with segmentation offload (GSO) and receive offload (GRO).
+//! The system calls that move data, batched, with UDP's segmentation offload (GSO) and receive offload (GRO).
 
 use std::io::{self, IoSlice};
-use std::net::SocketAddrV4;
 use std::os::fd::AsRawFd;
 
+use arrayvec::ArrayVec;
 use socket2::{SockAddr, Socket};
 
 use crate::memory::Buffer;
 use crate::os::{Plain, plain};
 
 pub const RECEIVE_BATCH: usize = 8;
+/// Up to this size, joining the parts of a send takes less time than the kernel takes to gather them.
+const SHORT_SEND: usize = 512;
+
+/// What one send gathers.
+pub struct Parts<'a, const MOST: usize>(ArrayVec<IoSlice<'a>, MOST>);
+
+impl<'a, const MOST: usize> Parts<'a, MOST> {
+    pub fn new() -> Self {
+        Self(ArrayVec::new())
+    }
+
+    pub fn add(&mut self, part: &'a [u8]) {
+        if !part.is_empty() {
+            self.0.push(IoSlice::new(part));
+        }
+    }
+
+    pub fn slices(&mut self) -> &mut [IoSlice<'a>] {
+        &mut self.0
+    }
+}
 
 /// One control message with room for an integer.
 #[repr(C)]
@@ -33,18 +54,25 @@ pub fn set_option(socket: &Socket, level: i32, name: i32, value: i32) -> io::Res
     checked(result as isize).map(drop)
 }
 
-/// Sends `slices` as one datagram, or, given a `stride`, as datagrams of that size.
+/// Sends `slices` in one piece, or, given a `stride`, as datagrams of that size.
 pub fn send(
     socket: &Socket,
-    to: SocketAddrV4,
+    to: Option<&SockAddr>,
     slices: &[IoSlice<'_>],
     stride: Option<u16>,
-) -> io::Result<()> {
-    let to = SockAddr::from(to);
+) -> io::Result<usize> {
+    let mut joined = ArrayVec::<u8, SHORT_SEND>::new();
+    if stride.is_none() && slices.iter().all(|it| joined.try_extend_from_slice(it).is_ok()) {
+        return match to {
+            Some(to) => socket.send_to(&joined, to),
+            None => socket.send_with_flags(&joined, libc::MSG_NOSIGNAL),
+        };
+    }
     let mut control: Control<u16> = Plain::zeroed();
     let mut message: libc::msghdr = Plain::zeroed();
-    message.msg_name = to.as_ptr().cast_mut().cast();
-    message.msg_namelen = to.len();
+    if let Some(to) = to {
+        (message.msg_name, message.msg_namelen) = (to.as_ptr().cast_mut().cast(), to.len());
+    }
     message.msg_iov = slices.as_ptr().cast_mut().cast();
     message.msg_iovlen = slices.len() as _;
     if let Some(stride) = stride {
@@ -56,7 +84,7 @@ pub fn send(
         message.msg_controllen = size_of_val(&control) as _;
     }
     // SAFETY: all that `message` points to outlives the call, and `IoSlice` is an `iovec`.
-    checked(unsafe { libc::sendmsg(socket.as_raw_fd(), &message, 0) }).map(drop)
+    checked(unsafe { libc::sendmsg(socket.as_raw_fd(), &message, libc::MSG_NOSIGNAL) })
 }
 
 /// What landed in one buffer: `len` bytes, in datagrams of `stride`.
@@ -84,15 +112,15 @@ pub fn receive(
         message.msg_controllen = size_of::<Control<libc::c_int>>() as _;
     }
     // SAFETY: the first `count` messages point to buffers and controls that we hold exclusively.
-    let filled = checked(unsafe {
-        libc::recvmmsg(
-            socket.as_raw_fd(),
-            messages.as_mut_ptr(),
-            count as _,
-            0,
-            std::ptr::null_mut(),
-        )
-    } as isize)?;
+    let filled = unsafe {
+        if let [only] = &mut messages[..count] {
+            only.msg_len = checked(libc::recvmsg(socket.as_raw_fd(), &mut only.msg_hdr, 0))? as _;
+            1
+        } else {
+            let (fd, forever) = (socket.as_raw_fd(), std::ptr::null_mut());
+            checked(libc::recvmmsg(fd, messages.as_mut_ptr(), count as _, 0, forever) as isize)?
+        }
+    };
     let received: [Received; RECEIVE_BATCH] = std::array::from_fn(|index| {
         let (len, Control { header, value }) = (messages[index].msg_len as usize, &controls[index]);
         let merged = (header.cmsg_level, header.cmsg_type) == (libc::SOL_UDP, libc::UDP_GRO);

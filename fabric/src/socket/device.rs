@@ -3,7 +3,7 @@
 use std::cell::{Cell, RefCell};
 use std::mem::MaybeUninit;
 use std::net::{IpAddr, SocketAddr};
-use std::os::fd::{AsFd, OwnedFd};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::rc::{Rc, Weak};
 use std::task::{Context, Poll};
 
@@ -11,20 +11,17 @@ use rustc_hash::FxHashMap;
 use rustix::event::{Timespec, epoll};
 use tokio::io::unix::AsyncFd;
 
+use super::favourite::Favourite;
 use super::multicast::UdpMulticast;
 use super::packets::Reader;
 use super::{Events, handshake};
 use crate::error::Doing;
 use crate::memory::{Block, Bytes, Pool};
 use crate::{
-    Backlog, Completion, Device, Error, Exposed, Link, Listener, Multicast, Result, Token,
+    Backlog, Completion, Device, Error, Exposed, Fault, Link, Listener, Multicast, Result, Token,
 };
 
 const EVENTS_PER_POLL: usize = 32;
-/// A socket that alone was ready this often in a row is read without asking epoll first, which
-/// saves a system call between a packet's arrival and its delivery.
-const STREAK: u32 = 4;
-const DIRECT_READS: u32 = 15;
 
 /// A socket in the set.
 pub trait Endpoint {
@@ -34,6 +31,8 @@ pub trait Endpoint {
     /// With `on_chance`, nothing has said that there is anything to read.
     fn receive(&self, completions: &mut Vec<Completion>, on_chance: bool) -> Backlog;
     fn resume_sending(&self);
+    /// `None` while it waits for room to send.
+    fn unblocked_socket(&self) -> Option<BorrowedFd<'_>>;
 }
 
 /// What the sockets of one device share.
@@ -45,26 +44,35 @@ pub struct Sockets {
     pool: Pool,
     epoll: AsyncFd<OwnedFd>,
     endpoints: RefCell<FxHashMap<Token, Weak<dyn Endpoint>>>,
+    /// The one endpoint that is out of the set, because every poll reads it.
+    outsider: Cell<Option<Token>>,
     finished: RefCell<Vec<Completion>>,
 }
 
 impl Sockets {
     /// Sockets need no registration, so the heap serves when the pool is empty.
-    pub fn receive_block(&self) -> Option<Block> {
-        self.pool.registered().or_else(|| self.pool.heap(self.pool.block_size()))
+    pub fn receive_block(&self, least: usize) -> Option<Block> {
+        let usual = self.pool.block_size();
+        let registered = (least <= usual).then(|| self.pool.registered()).flatten();
+        registered.or_else(|| self.pool.heap(least.max(usual)))
     }
 
     pub fn watch(&self, token: Token, fd: impl AsFd, endpoint: Weak<dyn Endpoint>) -> Result<()> {
-        let data = epoll::EventData::new_u64(token.0);
-        epoll::add(self.epoll.get_ref(), fd, data, epoll::EventFlags::IN)
-            .doing("watch a socket")?;
+        self.add(token, fd, epoll::EventFlags::IN).doing("watch a socket")?;
         self.endpoints.borrow_mut().insert(token, endpoint);
         Ok(())
+    }
+
+    fn add(&self, token: Token, fd: impl AsFd, flags: epoll::EventFlags) -> std::io::Result<()> {
+        Ok(epoll::add(self.epoll.get_ref(), fd, epoll::EventData::new_u64(token.0), flags)?)
     }
 
     pub fn watch_for_room(&self, token: Token, fd: impl AsFd, wanted: bool) -> std::io::Result<()> {
         let mut flags = epoll::EventFlags::IN;
         flags.set(epoll::EventFlags::OUT, wanted);
+        if self.outsider.get() == Some(token) {
+            return self.add(token, fd, flags).map(|()| self.outsider.set(None));
+        }
         Ok(epoll::modify(self.epoll.get_ref(), fd, epoll::EventData::new_u64(token.0), flags)?)
     }
 
@@ -75,6 +83,26 @@ impl Sockets {
         }
     }
 
+    fn take_out(&self, token: Token, endpoint: &dyn Endpoint) {
+        if self.outsider.get().is_none()
+            && let Some(fd) = endpoint.unblocked_socket()
+            && epoll::delete(self.epoll.get_ref(), fd).is_ok()
+        {
+            self.outsider.set(Some(token));
+        }
+    }
+
+    fn put_back(&self) {
+        if let Some(token) = self.outsider.take()
+            && let Some(endpoint) = self.endpoint(token)
+            && endpoint
+                .unblocked_socket()
+                .is_none_or(|fd| self.add(token, fd, epoll::EventFlags::IN).is_err())
+        {
+            self.complete(Completion::Failed { token, fault: Fault::QueuePairError });
+        }
+    }
+
     /// Queues a completion for the next poll.
     pub fn complete(&self, completion: Completion) {
         self.finished.borrow_mut().push(completion);
@@ -82,34 +110,6 @@ impl Sockets {
 
     fn endpoint(&self, token: Token) -> Option<Rc<dyn Endpoint>> {
         self.endpoints.borrow().get(&token)?.upgrade()
-    }
-}
-
-#[derive(Default)]
-struct Favourite {
-    token: Cell<Option<Token>>,
-    streak: Cell<u32>,
-    /// Until epoll is asked again.
-    reads_left: Cell<u32>,
-}
-
-impl Favourite {
-    fn observe(&self, ready: &[epoll::Event]) {
-        let alone = match ready {
-            [] => None,
-            [one] if { one.flags } == epoll::EventFlags::IN => Some(Some(Token(one.data.u64()))),
-            _ => Some(None),
-        };
-        if let Some(token) = alone {
-            let is_same = self.token.replace(token) == token;
-            self.streak.update(|streak| if is_same { STREAK.min(streak + 1) } else { 0 });
-        }
-        self.reads_left.set(if self.streak.get() == STREAK { DIRECT_READS } else { 0 });
-    }
-
-    fn take_turn(&self) -> Option<Token> {
-        self.reads_left.set(self.reads_left.get().checked_sub(1)?);
-        self.token.get()
     }
 }
 
@@ -129,6 +129,7 @@ impl SocketDevice {
             pool: pool.clone(),
             epoll: crate::os::watch_readable(epoll).doing("watch an epoll set")?,
             endpoints: RefCell::default(),
+            outsider: None.into(),
             finished: RefCell::default(),
         });
         Ok(Self { sockets, favourite: Favourite::default() })
@@ -142,11 +143,15 @@ impl SocketDevice {
         else {
             return true;
         };
-        self.favourite.observe(ready);
+        let outsider = self.sockets.outsider.get().map(|token| (token, epoll::EventFlags::IN));
+        if !self.favourite.observe(ready) {
+            self.sockets.put_back();
+        }
         let mut multicast = None;
-        for event in &*ready {
-            let Some(endpoint) = self.sockets.endpoint(Token(event.data.u64())) else { continue };
-            let flags = event.flags;
+        for (token, flags) in
+            ready.iter().map(|it| (Token(it.data.u64()), it.flags)).chain(outsider)
+        {
+            let Some(endpoint) = self.sockets.endpoint(token) else { continue };
             if flags.contains(epoll::EventFlags::OUT) {
                 endpoint.resume_sending();
             }
@@ -158,6 +163,16 @@ impl SocketDevice {
         }
         let more = multicast.is_some_and(|it| it.receive(completions, false) == Backlog::Some);
         more || ready.len() == EVENTS_PER_POLL
+    }
+
+    fn read_favourite(&self, completions: &mut Vec<Completion>) -> Option<Backlog> {
+        let token = self.favourite.take_turn()?;
+        let (endpoint, before) = (self.sockets.endpoint(token)?, completions.len());
+        let backlog = endpoint.receive(completions, true);
+        if completions.len() > before && self.favourite.caught() {
+            self.sockets.take_out(token, &*endpoint);
+        }
+        Some(backlog)
     }
 }
 
@@ -179,23 +194,22 @@ impl Device for SocketDevice {
     }
 
     fn poll(&self, completions: &mut Vec<Completion>) -> Backlog {
-        let backlog = match self.favourite.take_turn().and_then(|it| self.sockets.endpoint(it)) {
-            Some(endpoint) => endpoint.receive(completions, true),
-            None => self.read_ready(completions).into(),
-        };
+        let backlog =
+            self.read_favourite(completions).unwrap_or_else(|| self.read_ready(completions).into());
         completions.append(&mut self.sockets.finished.borrow_mut());
         backlog
     }
 
     fn poll_ready(&self, cx: &mut Context<'_>) -> Poll<()> {
+        self.sockets.put_back();
+        // Whatever makes the set ready will not do so again, so epoll must be asked next.
+        self.favourite.pause();
         if !self.sockets.finished.borrow().is_empty() {
             return Poll::Ready(());
         }
         match self.sockets.epoll.poll_read_ready(cx) {
             Poll::Ready(Ok(mut ready)) => {
                 ready.clear_ready();
-                // Whatever made it ready will not do so again.
-                self.favourite.reads_left.set(0);
                 Poll::Ready(())
             }
             // An error means that the runtime is shutting down.

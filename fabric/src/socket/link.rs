@@ -3,11 +3,12 @@
 use std::cell::{Cell, OnceCell, RefCell};
 use std::io;
 use std::net::TcpStream;
+use std::os::fd::{AsFd, BorrowedFd};
 use std::rc::Rc;
 
 use super::device::{Endpoint, Sockets};
 use super::handshake::Task;
-use super::packets::{MAX_PACKET, Stash, Writer};
+use super::packets::{LONGEST, PACKET, Partial, Writer};
 use super::progress::Progress;
 use crate::error::Doing;
 use crate::memory::Buffer;
@@ -23,7 +24,7 @@ pub struct TcpLink {
     token: Token,
     handshake: Cell<Option<Task>>,
     stream: OnceCell<TcpStream>,
-    stash: Stash,
+    partial: RefCell<Partial>,
     writer: RefCell<Writer>,
     progress: Progress,
 }
@@ -35,7 +36,7 @@ impl TcpLink {
             token,
             handshake: Cell::new(None),
             stream: OnceCell::new(),
-            stash: Stash::default(),
+            partial: RefCell::default(),
             writer: RefCell::default(),
             progress: Progress::new(token),
         })
@@ -60,7 +61,13 @@ impl TcpLink {
 
 impl SendQueue for TcpLink {
     fn limits(&self) -> SendLimits {
-        SendLimits { depth: DEPTH, packet: MAX_PACKET, inline: MAX_PACKET, registered: false }
+        SendLimits {
+            depth: DEPTH,
+            packet: PACKET,
+            longest: LONGEST,
+            inline: LONGEST,
+            registered: false,
+        }
     }
 
     fn post(&self, sends: &mut Vec<SendRequest>) -> Result<()> {
@@ -73,6 +80,10 @@ impl SendQueue for TcpLink {
 }
 
 impl Link for TcpLink {
+    fn can_read(&self) -> bool {
+        false
+    }
+
     fn read(&self, _: RemoteBytes, _: Buffer) -> Result<()> {
         Err(Error::Unsupported("RDMA READ"))
     }
@@ -87,8 +98,8 @@ impl Endpoint for TcpLink {
         let Some(stream) = self.stream.get() else { return Backlog::Unknown };
         let read = self.sockets.reader.borrow_mut().read(
             stream,
-            &self.stash,
-            || self.sockets.receive_block(),
+            &mut self.partial.borrow_mut(),
+            |size| self.sockets.receive_block(size),
             |bytes| completions.push(Completion::Packet { token: self.token, bytes }),
         );
         if let Err(error) = read
@@ -97,6 +108,10 @@ impl Endpoint for TcpLink {
             self.fail(stream, &error);
         }
         Backlog::Unknown
+    }
+
+    fn unblocked_socket(&self) -> Option<BorrowedFd<'_>> {
+        self.stream.get().filter(|_| !self.progress.is_blocked()).map(AsFd::as_fd)
     }
 
     fn resume_sending(&self) {

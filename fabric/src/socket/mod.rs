@@ -3,6 +3,7 @@
 #[allow(unsafe_code)]
 mod batch;
 mod device;
+mod favourite;
 mod handshake;
 mod link;
 mod multicast;

@@ -2,14 +2,15 @@
 
 use std::cell::{Cell, RefCell};
 use std::collections::VecDeque;
-use std::io::{self, IoSlice};
+use std::io;
 use std::net::{IpAddr, Ipv4Addr, SocketAddrV4};
+use std::os::fd::{AsFd, BorrowedFd};
 use std::rc::Rc;
 
 use rustix::net::sockopt;
 use socket2::{Domain, Socket, Type};
 
-use super::batch::{self, RECEIVE_BATCH};
+use super::batch::{self, Parts, RECEIVE_BATCH};
 use super::device::{Endpoint, Sockets};
 use super::progress::Progress;
 use crate::error::Doing;
@@ -23,6 +24,7 @@ const DEPTH: usize = 256;
 const IP_AND_UDP_HEADERS: usize = 28;
 /// What one system call can send, and one buffer can be given.
 const MAX_TRAIN: usize = 65_504;
+const SLOT: usize = MAX_TRAIN.next_power_of_two();
 const MAX_SEGMENTS: usize = 64;
 const WANTED_BUFFER: usize = 4 << 20;
 /// A datagram is padded to ride in a train of longer ones if that wastes no more than this.
@@ -145,20 +147,19 @@ impl Train {
         to: SocketAddrV4,
         sends: impl Iterator<Item = &'a SendRequest>,
     ) -> io::Result<()> {
-        let mut slices = [IoSlice::new(&[]); 3 * MAX_SEGMENTS];
-        let mut count = 0;
+        let mut parts = Parts::<{ 3 * MAX_SEGMENTS }>::new();
         for (index, send) in sends.take(self.count).enumerate() {
             // The last too, because a receiver may lay the next datagram directly after it.
             let size = send.size();
             let padding =
                 if index + 1 < self.count { self.stride } else { size.next_multiple_of(16) } - size;
             let body = send.body.as_deref().unwrap_or_default();
-            for part in [&send.head, body, &[0; MAX_PADDING][..padding]] {
-                slices[count] = IoSlice::new(part);
-                count += usize::from(!part.is_empty());
-            }
+            [&send.head, body, &[0; MAX_PADDING][..padding]]
+                .into_iter()
+                .for_each(|it| parts.add(it));
         }
-        batch::send(socket, to, &slices[..count], (self.count > 1).then_some(self.stride as u16))
+        let stride = (self.count > 1).then_some(self.stride as u16);
+        batch::send(socket, Some(&to.into()), parts.slices(), stride).map(drop)
     }
 }
 
@@ -167,7 +168,7 @@ impl SendQueue for UdpMulticast {
         // With the interface down there is no route to ask, and nothing will go anyway.
         let mtu = self.mtu().unwrap_or(1280);
         let packet = mtu.saturating_sub(IP_AND_UDP_HEADERS).clamp(256, MAX_TRAIN) & !15;
-        SendLimits { depth: DEPTH, packet, inline: packet, registered: false }
+        SendLimits { depth: DEPTH, packet, longest: packet, inline: packet, registered: false }
     }
 
     fn post(&self, sends: &mut Vec<SendRequest>) -> Result<()> {
@@ -211,7 +212,7 @@ impl Endpoint for UdpMulticast {
 
     fn receive(&self, completions: &mut Vec<Completion>, on_chance: bool) -> Backlog {
         let (buffers, carver) = &mut *self.buffers.borrow_mut();
-        let fresh = std::iter::from_fn(|| carver.cut(64 << 10, || self.sockets.receive_block()));
+        let fresh = std::iter::from_fn(|| carver.cut(SLOT, || self.sockets.receive_block(SLOT)));
         let wanted = RECEIVE_BATCH - buffers.len();
         buffers.extend(fresh.take(wanted));
         // The first after a lull is likely to be alone, and should not wait for a look for more.
@@ -226,6 +227,10 @@ impl Endpoint for UdpMulticast {
             Completion::Datagrams { bytes: buffer.freeze(0..received.len), stride: received.stride }
         }));
         if is_lone { Backlog::Unknown } else { (count == RECEIVE_BATCH).into() }
+    }
+
+    fn unblocked_socket(&self) -> Option<BorrowedFd<'_>> {
+        (!self.progress.is_blocked()).then(|| self.socket.as_fd())
     }
 
     fn resume_sending(&self) {

@@ -120,6 +120,7 @@ impl SendQueue for VerbsLink {
         SendLimits {
             depth: self.resources.domain.sizes.link_sends,
             packet: LINK_PACKET,
+            longest: LINK_PACKET,
             inline: self.queue_pair().map_or(0, QueuePair::inline),
             registered: true,
         }
@@ -132,6 +133,10 @@ impl SendQueue for VerbsLink {
 }
 
 impl Link for VerbsLink {
+    fn can_read(&self) -> bool {
+        true
+    }
+
     fn read(&self, from: RemoteBytes, into: Buffer) -> Result<()> {
         self.queue_pair().and_then(|it| it.read(from, into)).doing("post an RDMA READ")
     }

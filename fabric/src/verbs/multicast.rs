@@ -76,9 +76,11 @@ impl Endpoint for VerbsMulticast {
 
 impl SendQueue for VerbsMulticast {
     fn limits(&self) -> SendLimits {
+        let packet = self.resources.domain.mtu();
         SendLimits {
             depth: self.resources.domain.sizes.datagram_sends,
-            packet: self.resources.domain.mtu(),
+            packet,
+            longest: packet,
             inline: self.queue_pair.inline(),
             registered: true,
         }

@@ -44,7 +44,8 @@ impl Program {
     }
 
     pub async fn publish(mut self, mut publisher: Publisher<[u8]>) {
-        let largest = *self.random.choice(&[64, 64, 1000, 5000, 40_000, 300_000]).unwrap();
+        let largest =
+            *self.random.choice(&[64, 64, 1000, 5000, 40_000, 300_000, 1_500_000]).unwrap();
         let longest_burst = (200_000 / largest).clamp(1, 300);
         let closes_early = self.random.u8(..5) == 0;
         loop {

@@ -6,7 +6,9 @@ mod rig;
 use std::net::Ipv4Addr;
 
 use fabricast_fabric::memory::Payload;
-use fabricast_fabric::{Completion, Error, EventKind, Fault, Membership, SendRequest, Token};
+use fabricast_fabric::{
+    Completion, Error, EventKind, Fault, Membership, SendLimits, SendRequest, Token,
+};
 use fabricast_integration::lab::Kind;
 use rig::{Rig, pattern, run, starts_with};
 
@@ -58,7 +60,8 @@ fn packets_of_every_size_arrive_whole_aligned_and_in_order() {
     run(async |rig| {
         let (dialled, _accepted) = rig.link(Token(1), Token(2)).await;
         let limits = dialled.limits();
-        let sizes = [1, 15, 16, 17, limits.inline, 1000, 4097, limits.packet - 1, limits.packet];
+        let SendLimits { inline, packet, longest, .. } = limits;
+        let sizes = [1, 15, 16, 17, inline, 1000, longest, 4097, packet - 1, packet, longest / 9];
         // Several times what the queues hold, so that receives must be posted again.
         for round in 0..20 {
             let packets = sizes.map(|size| pattern(size, round));
@@ -89,6 +92,27 @@ fn links_that_share_the_receive_queue_do_not_mix() {
             for number in 0..8 {
                 assert!(*rig.packet(token).await == packet(index, number));
             }
+        }
+    });
+}
+
+#[test]
+fn a_link_that_was_long_the_only_busy_one_wakes_the_task_and_shuts_no_other_out() {
+    run(async |rig| {
+        let links = [rig.link(Token(1), Token(2)).await, rig.link(Token(3), Token(4)).await];
+        let limits = links[0].0.limits();
+        let tick =
+            |rig: &Rig| vec![SendRequest { signal: true, ..rig.send(b"tick", None, limits) }];
+        for (next, (sender, receiver)) in links.iter().zip([(1, 2), (3, 4)]) {
+            for _ in 0..200 {
+                links[0].0.post(&mut tick(rig)).unwrap();
+                rig.packet_by_spinning(Token(2)).await;
+                rig.sent(Token(1)).await;
+            }
+            let mut sends = tick(rig);
+            let post_once_it_waits = async { next.0.post(&mut sends).unwrap() };
+            tokio::join!(biased; rig.packet(Token(receiver)), post_once_it_waits);
+            rig.sent(Token(sender)).await;
         }
     });
 }

@@ -126,6 +126,15 @@ impl Rig {
         bytes
     }
 
+    /// Like `packet`, but it never arms the queues. Virtual time would stand still meanwhile.
+    pub async fn packet_by_spinning(&mut self, on: Token) -> Bytes {
+        let is_packet = |it: &_| matches!(it, Completion::Packet { .. });
+        while self.fabric.name() != "sim" && !self.completions.iter().any(is_packet) {
+            self.device.poll(&mut self.completions);
+        }
+        self.packet(on).await
+    }
+
     pub async fn sent(&mut self, on: Token) -> usize {
         let wanted = |it: &_| matches!(it, Completion::Sent { token, .. } if *token == on);
         let Completion::Sent { slots, .. } = self.completion(wanted).await else { unreachable!() };
@@ -168,7 +177,9 @@ impl Rig {
     }
 
     pub fn bytes(&self, contents: &[u8]) -> Bytes {
-        let mut buffer = self.pool.registered().unwrap().into_buffer();
+        let fits = contents.len() <= self.pool.block_size();
+        let block = if fits { self.pool.registered() } else { self.pool.heap(contents.len()) };
+        let mut buffer = block.unwrap().into_buffer();
         buffer[..contents.len()].copy_from_slice(contents);
         buffer.freeze(0..contents.len())
     }

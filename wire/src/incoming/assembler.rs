@@ -43,31 +43,42 @@ impl<M: Memory> Assembler<M> {
     ///
     /// It starts to join no record at or past `credit`. Such bytes were multicast for other nodes,
     /// and a publisher finishes any record that it hears has been started.
-    #[inline]
+    #[inline(always)]
     pub fn push(
         &mut self,
         bytes: &M::Bytes,
         mut place: Range<usize>,
         credit: u64,
         memory: &mut M,
-        deliver: &mut impl FnMut(Item<M::Bytes>, u64),
+        mut deliver: impl FnMut(Item<M::Bytes>, u64),
+    ) {
+        place.start += self.take_whole(bytes, place.clone(), credit, &mut deliver);
+        if !place.is_empty() {
+            self.push_parts(bytes, place, credit, memory, deliver);
+        }
+    }
+
+    /// The slice starts with no whole message.
+    #[inline(never)]
+    fn push_parts(
+        &mut self,
+        bytes: &M::Bytes,
+        mut place: Range<usize>,
+        credit: u64,
+        memory: &mut M,
+        mut deliver: impl FnMut(Item<M::Bytes>, u64),
     ) {
         while !place.is_empty() && !self.ended {
             let (rest, has_credit) = (&bytes[place.clone()], self.next.offset < credit);
-            let taken = match self.partial {
-                None => match self.take_whole(bytes, place.clone(), deliver) {
-                    0 if has_credit || record::is_end(rest) => self.start_part(rest, memory),
-                    0 => return,
-                    taken => taken,
-                },
-                Some(_) => self.take_part(rest, deliver),
-            };
-            if has_credit {
-                self.reach =
-                    self.next.offset + self.partial.as_ref().map_or(0, |it| it.size as u64);
+            if self.partial.is_none() && (has_credit || record::is_end(rest)) {
+                self.start_part(rest, memory);
             }
-            place.start += taken;
-            self.received += taken as u64;
+            let Some(partial) = &self.partial else { return };
+            if has_credit {
+                self.reach = self.next.offset + partial.size as u64;
+            }
+            place.start += self.take_part(rest, &mut deliver);
+            place.start += self.take_whole(bytes, place.clone(), credit, &mut deliver);
         }
     }
 
@@ -75,34 +86,41 @@ impl<M: Memory> Assembler<M> {
         header.kind == MESSAGE && header.len <= self.max_message
     }
 
-    /// Delivers, where they lie, the whole messages at the front.
-    #[inline]
+    /// Delivers, where they lie, the whole messages at the front. Gives the bytes taken.
+    #[inline(always)]
     fn take_whole(
         &mut self,
         bytes: &M::Bytes,
         place: Range<usize>,
+        credit: u64,
         deliver: &mut impl FnMut(Item<M::Bytes>, u64),
     ) -> usize {
+        if self.partial.is_some() || self.ended {
+            return 0;
+        }
         let (taken, count) = record::whole_messages(&bytes[place.clone()], self.max_message);
         if count > 0 {
             let records = bytes.slice(place.start..place.start + taken);
+            self.received += taken as u64;
+            if self.next.offset < credit {
+                self.reach = self.received;
+            }
             let first_sequence = self.advance(taken, count);
-            deliver(Item::Messages { records, first_sequence }, self.next.offset);
+            deliver(Item::Messages { records, first_sequence }, self.received);
         }
         taken
     }
 
-    /// The record at the front is cut, or is no message to deliver. Gives the bytes taken.
-    fn start_part(&mut self, bytes: &[u8], memory: &mut M) -> usize {
+    /// The record at the front is cut, or is no message to deliver.
+    fn start_part(&mut self, bytes: &[u8], memory: &mut M) {
         let Some(header) = Header::read(bytes).filter(|header| header.kind != END) else {
-            self.ended = true;
-            return record::size(0);
+            (self.ended, self.received) = (true, self.received + record::size(0) as u64);
+            return;
         };
         let size = header.size();
         let buffer =
             self.is_wanted(header).then(|| memory.allocate(record::START + size)).flatten();
         self.partial = Some(Partial { size, buffer });
-        0
     }
 
     fn take_part(&mut self, bytes: &[u8], deliver: &mut impl FnMut(Item<M::Bytes>, u64)) -> usize {
@@ -112,6 +130,7 @@ impl<M: Memory> Assembler<M> {
         if let Some(buffer) = buffer {
             buffer[record::START + have..][..taken].copy_from_slice(&bytes[..taken]);
         }
+        self.received += taken as u64;
         if have + taken == size {
             let buffer = self.partial.take().and_then(|partial| partial.buffer);
             let sequence = self.advance(size, 1);

@@ -30,12 +30,14 @@ pub struct Credit {
     consumed: u64,
     /// The end of the last delivery whose reading is to be reported.
     marked: u64,
+    /// Whether to look how far subscribers have read.
+    pub is_stale: bool,
 }
 
 impl Credit {
     pub fn new(start: u64) -> Self {
-        let limit = start + SMALLEST_WINDOW;
-        Self { limit, granted: limit, window: SMALLEST_WINDOW, consumed: start, marked: start }
+        let (limit, window) = (start + SMALLEST_WINDOW, SMALLEST_WINDOW);
+        Self { limit, granted: limit, window, consumed: start, marked: start, is_stale: false }
     }
 
     pub fn window(&self) -> u64 {
@@ -47,7 +49,8 @@ impl Credit {
     pub fn mark(&mut self, through: u64) -> bool {
         let due = through - self.marked >= self.window / 4;
         if due {
-            self.marked = through;
+            // Subscribers that start later get no part of it, and so will not report.
+            (self.marked, self.is_stale) = (through, true);
         }
         due
     }

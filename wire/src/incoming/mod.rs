@@ -4,7 +4,6 @@ mod assembler;
 mod credit;
 mod early;
 
-use std::collections::VecDeque;
 use std::ops::Range;
 
 use assembler::Assembler;
@@ -15,13 +14,12 @@ use early::Early;
 use crate::control::{Status, Uptake};
 use crate::frame::{ACKNOWLEDGE, Data};
 use crate::id::Position;
-use crate::{Item, Memory, Output, Payload, Source, SubscriptionId};
+use crate::{Item, Memory, Payload, Source, Subscribers, SubscriptionId};
 
-type Outputs<M> = VecDeque<Output<<M as Memory>::Bytes>>;
-
-pub struct Incoming<M: Memory> {
+pub struct Incoming<M: Memory, S: Subscribers<M::Bytes>> {
     source: Source,
-    pub readers: Vec<SubscriptionId>,
+    pub subscriptions: Vec<SubscriptionId>,
+    pub readers: S::Readers,
     /// Whether the stream has been offered on the present link.
     pub offered: bool,
     /// Whether it is on the node's list of streams with something to say.
@@ -40,11 +38,12 @@ pub struct Incoming<M: Memory> {
     owes_answer: bool,
 }
 
-impl<M: Memory> Incoming<M> {
+impl<M: Memory, S: Subscribers<M::Bytes>> Incoming<M, S> {
     pub fn new(source: Source, start: Position, max_message: usize) -> Self {
         Self {
             source,
-            readers: Vec::new(),
+            subscriptions: Vec::new(),
+            readers: S::Readers::default(),
             offered: false,
             listed: false,
             reported_lost: false,
@@ -75,7 +74,7 @@ impl<M: Memory> Incoming<M> {
             return Uptake::Shared;
         }
         (self.asked, self.reported_lost) = (self.assembler.received, false);
-        if self.readers.is_empty() { Uptake::New } else { Uptake::Resumed }
+        if self.subscriptions.is_empty() { Uptake::New } else { Uptake::Resumed }
     }
 
     /// Slices from here on are dropped. The extra window is for a long record, whose header may be
@@ -85,53 +84,53 @@ impl<M: Memory> Incoming<M> {
         self.credit.granted.max(self.assembler.reach) + self.credit.window()
     }
 
-    #[inline]
-    pub fn receive(
-        &mut self,
-        data: &Data,
-        bytes: Option<&M::Bytes>,
-        memory: &mut M,
-        out: &mut Outputs<M>,
-    ) {
+    #[inline(always)]
+    pub fn receive(&mut self, data: &Data, bytes: Option<&M::Bytes>, memory: &mut M, to: &mut S) {
         self.owes_status |= data.flags & ACKNOWLEDGE != 0;
         self.horizon = self.horizon.max(data.end());
         // A lost publisher's multicast may still come, but nothing would tell when that ended.
-        let wanted = data.offset < self.bound() && !self.has_ended() && !self.reported_lost;
+        let wanted = data.offset < self.bound() && !self.reported_lost;
         let Some(bytes) = bytes.filter(|_| wanted) else { return };
+        if data.offset == self.assembler.received && self.early.is_empty() {
+            self.assemble(bytes, data.place.clone(), memory, to);
+        } else if !self.has_ended() {
+            self.receive_out_of_order(data.clone(), bytes, memory, to);
+        }
+    }
+
+    #[inline(never)]
+    fn receive_out_of_order(&mut self, data: Data, bytes: &M::Bytes, memory: &mut M, to: &mut S) {
         if data.offset > self.assembler.received {
             let index = |offset| data.place.start + (offset - data.offset) as usize;
             let keep =
                 |part: Range<u64>| memory.keep(bytes.slice(index(part.start)..index(part.end)));
             return self.early.insert(data.offset..data.end(), keep);
         }
-        self.assemble(data.offset, bytes, data.place.clone(), memory, out);
-        self.assemble_early(memory, out);
+        self.assemble(bytes, self.unseen(data.offset, data.place), memory, to);
+        self.assemble_early(memory, to);
     }
 
-    #[inline]
-    fn assemble(
-        &mut self,
-        offset: u64,
-        bytes: &M::Bytes,
-        mut place: Range<usize>,
-        memory: &mut M,
-        out: &mut Outputs<M>,
-    ) {
-        let duplicate = self.assembler.received - offset;
-        place.start += duplicate.min(place.len() as u64) as usize;
-        let (source, credit, had_ended) = (self.source, &mut self.credit, self.assembler.ended);
-        self.assembler.push(bytes, place, credit.granted, memory, &mut |item, through| {
-            out.push_back(Output::Deliver { source, item, through, report: credit.mark(through) });
-        });
-        if self.assembler.ended && !had_ended {
-            out.push_back(Output::Detach { source });
-        }
+    /// The part of a slice at `offset` that is no duplicate.
+    fn unseen(&self, offset: u64, place: Range<usize>) -> Range<usize> {
+        place.start + (self.assembler.received - offset).min(place.len() as u64) as usize..place.end
     }
 
-    #[inline]
-    fn assemble_early(&mut self, memory: &mut M, out: &mut Outputs<M>) {
+    #[inline(always)]
+    fn assemble(&mut self, bytes: &M::Bytes, place: Range<usize>, memory: &mut M, to: &mut S) {
+        let Self { assembler, credit, readers, .. } = self;
+        assembler.push(
+            bytes,
+            place,
+            credit.granted,
+            memory,
+            #[inline(always)]
+            move |item, through| to.deliver(readers, item, through, credit.mark(through)),
+        );
+    }
+
+    fn assemble_early(&mut self, memory: &mut M, to: &mut S) {
         while let Some((offset, bytes)) = self.early.pop_reached(self.assembler.received) {
-            self.assemble(offset, &bytes, 0..bytes.len(), memory, out);
+            self.assemble(&bytes, self.unseen(offset, 0..bytes.len()), memory, to);
         }
     }
 
@@ -146,30 +145,40 @@ impl<M: Memory> Incoming<M> {
         (self.owes_status, self.owes_answer) = (true, true);
     }
 
-    pub fn gone(&mut self, resume: Position, memory: &mut M, out: &mut Outputs<M>) {
+    pub fn gone(&mut self, resume: Position, memory: &mut M, to: &mut S) {
         let behind = resume.offset > self.assembler.received;
         if behind && resume.sequence > self.assembler.next.sequence && !self.has_ended() {
             let item = Item::Gap(self.assembler.skip_to(resume));
-            let (source, through) = (self.source, resume.offset);
-            self.credit.mark(through);
-            out.push_back(Output::Deliver { source, item, through, report: true });
-            self.assemble_early(memory, out);
+            self.credit.mark(resume.offset);
+            to.deliver(&mut self.readers, item, resume.offset, true);
+            self.check_credit();
+            self.assemble_early(memory, to);
         }
     }
 
     /// Tells subscribers, once, that the publisher went without closing.
-    pub fn lose(&mut self, out: &mut Outputs<M>) {
+    pub fn lose(&mut self, to: &mut S) {
         if !self.has_ended() && !std::mem::replace(&mut self.reported_lost, true) {
             let Position { offset: through, sequence } = self.assembler.next;
             let item = Item::Lost { next_sequence: sequence };
-            out.push_back(Output::Deliver { source: self.source, item, through, report: false });
+            to.deliver(&mut self.readers, item, through, false);
             // What waits for a hole would hold buffers for as long as the publisher stays away.
             self.early = Early::new();
         }
     }
 
-    pub fn consumed(&mut self, offset: u64, budget: &mut Budget) {
-        self.owes_status |= self.credit.consumed(offset, budget);
+    /// Subscribers may have read more. Follow it with `list_news`.
+    pub fn check_credit(&mut self) {
+        self.credit.is_stale = true;
+    }
+
+    pub fn update_credit(&mut self, budget: &mut Budget) {
+        if std::mem::take(&mut self.credit.is_stale)
+            && !self.has_ended()
+            && let Some(offset) = S::consumed(&self.readers)
+        {
+            self.owes_status |= self.credit.consumed(offset, budget);
+        }
     }
 
     pub fn shrink_if_idle(&mut self, budget: &mut Budget) {
@@ -181,16 +190,14 @@ impl<M: Memory> Incoming<M> {
         }
     }
 
-    pub fn close(mut self, budget: &mut Budget, out: &mut Outputs<M>) {
-        if !self.has_ended() {
-            out.push_back(Output::Detach { source: self.source });
-        }
+    pub fn close(mut self, budget: &mut Budget) {
         self.credit.give_back(budget);
     }
 
     #[inline]
     pub fn list_news(&mut self, list: &mut Vec<Source>) {
-        let has_news = self.owes_status || self.horizon > self.asked.max(self.assembler.received);
+        let has_hole = self.horizon > self.assembler.received && self.horizon > self.asked;
+        let has_news = has_hole || self.owes_status || self.credit.is_stale;
         if has_news && !std::mem::replace(&mut self.listed, true) {
             list.push(self.source);
         }

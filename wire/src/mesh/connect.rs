@@ -2,13 +2,13 @@
 
 use std::collections::VecDeque;
 use std::net::SocketAddr;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use super::dial::{Callee, Dialler};
 use super::{Attempt, Link, Mesh, Notice, Role, Standing};
 use crate::control::Control;
 use crate::handshake::Greeting;
-use crate::{Event, Fault, LinkId, MAX_PEERS, NodeId, Order, Refusal, Resource};
+use crate::{Event, Fault, LinkId, MAX_PEERS, NodeId, Order, Refusal, Resource, Time};
 
 /// rdma_cm would wait 70 seconds for a silent host.
 const ATTEMPT_TIME: Duration = Duration::from_secs(4);
@@ -16,7 +16,7 @@ const ATTEMPT_TIME: Duration = Duration::from_secs(4);
 const VACANCIES_TO_FORGET: u32 = 8;
 
 impl Mesh {
-    pub(super) fn dial(&mut self, callee: Callee, address: SocketAddr, now: Instant) {
+    pub(super) fn dial(&mut self, callee: Callee, address: SocketAddr, now: Time) {
         if !self.leaving {
             let dialler = self.diallers.entry(callee).or_insert_with(|| Dialler::new(address, now));
             dialler.address = address;
@@ -24,7 +24,7 @@ impl Mesh {
         }
     }
 
-    pub(super) fn start_attempt(&mut self, callee: Callee, now: Instant) {
+    pub(super) fn start_attempt(&mut self, callee: Callee, now: Time) {
         let (link, crowd) = (self.begin(Role::Dialling(callee), now), self.diallers.len());
         let Some(dialler) = self.diallers.get_mut(&callee) else { return };
         let address = dialler.address;
@@ -39,7 +39,7 @@ impl Mesh {
         LinkId(self.links_made + 1)
     }
 
-    fn begin(&mut self, role: Role, now: Instant) -> LinkId {
+    fn begin(&mut self, role: Role, now: Time) -> LinkId {
         let link = self.next_link();
         self.links_made += 1;
         self.attempts.insert(link, Attempt { role, deadline: now + ATTEMPT_TIME });
@@ -63,7 +63,7 @@ impl Mesh {
     }
 
     /// Answers a connection request. Either way, the bytes are the answer's private data.
-    pub fn admit(&mut self, request: &[u8], now: Instant) -> Result<(LinkId, Vec<u8>), Vec<u8>> {
+    pub fn admit(&mut self, request: &[u8], now: Time) -> Result<(LinkId, Vec<u8>), Vec<u8>> {
         let theirs = self.greeting.check(request).and_then(|theirs| {
             if self.leaving {
                 Err(Refusal::Leaving)
@@ -79,7 +79,7 @@ impl Mesh {
         Ok((link, self.greeting.to(Some(node), link)))
     }
 
-    pub fn established(&mut self, link: LinkId, answer: &[u8], now: Instant) {
+    pub fn established(&mut self, link: LinkId, answer: &[u8], now: Time) {
         let Some(Role::Dialling(callee)) = self.attempts.get(&link).map(|it| it.role) else {
             return;
         };
@@ -109,7 +109,7 @@ impl Mesh {
     }
 
     /// With no reason, nobody listens there.
-    pub fn refused(&mut self, link: LinkId, reason: Option<Refusal>, now: Instant) {
+    pub fn refused(&mut self, link: LinkId, reason: Option<Refusal>, now: Time) {
         let role = self.attempts.get(&link).map(|attempt| attempt.role);
         self.fail(link, Fault::Rejected, now);
         let Some(Role::Dialling(callee)) = role else { return };
@@ -139,21 +139,23 @@ impl Mesh {
         }
     }
 
-    /// The peer at the other end of a link on which a packet has come.
+    /// The peer at the other end of a link.
     #[inline]
-    pub fn sender_on(&mut self, link: LinkId, now: Instant) -> Option<NodeId> {
-        if let Some(&node) = self.links.get(&link) {
-            return Some(node);
-        }
+    pub fn peer_on(&mut self, link: LinkId) -> Option<NodeId> {
+        self.links.find(link).copied()
+    }
+
+    /// Makes a link of an accepted connection, unless its peer has a better one, and gives the peer.
+    pub fn first_packet(&mut self, link: LinkId, now: Time) -> Option<NodeId> {
         let Role::Accepted { node, rank } = self.attempts.get(&link)?.role else { return None };
         if self.link_mut(node).is_none_or(|present| present.rank < rank) {
             self.promote(link, node, rank, now);
         }
         self.abandon(link);
-        self.links.get(&link).copied()
+        self.peer_on(link)
     }
 
-    fn promote(&mut self, id: LinkId, node: NodeId, rank: LinkId, now: Instant) {
+    fn promote(&mut self, id: LinkId, node: NodeId, rank: LinkId, now: Time) {
         let Some(address) = self.address.filter(|_| self.has_room_for(node)) else { return };
         self.drop_link(node);
         self.attempts.remove(&id);
@@ -170,14 +172,14 @@ impl Mesh {
 
     pub(super) fn drop_link(&mut self, node: NodeId) -> Option<Link> {
         let link = self.peers.get_mut(&node)?.link.take()?;
-        self.links.remove(&link.id);
+        self.links.swap_remove(&link.id);
         self.order(Order::Close { link: link.id });
         self.notices.push_back(Notice::LinkDown(node));
         Some(link)
     }
 
     /// Closes a link or an attempt, and tries again.
-    pub fn fail(&mut self, link: LinkId, cause: Fault, now: Instant) {
+    pub fn fail(&mut self, link: LinkId, cause: Fault, now: Time) {
         if let Some(Attempt { role: Role::Dialling(callee), .. }) = self.attempts.get(&link)
             && let Some(dialler) = self.diallers.get_mut(callee)
         {
@@ -202,7 +204,7 @@ impl Mesh {
         }
     }
 
-    pub(super) fn forget(&mut self, node: NodeId, now: Instant) {
+    pub(super) fn forget(&mut self, node: NodeId, now: Time) {
         self.drop_link(node);
         self.stop_dialling(Callee::Peer(node));
         self.vacate_seeds(node, now);
@@ -213,7 +215,7 @@ impl Mesh {
     }
 
     /// Another node may come to the address.
-    pub(super) fn vacate_seeds(&mut self, node: NodeId, now: Instant) {
+    pub(super) fn vacate_seeds(&mut self, node: NodeId, now: Time) {
         let seeds = self.seeds.iter_mut();
         let vacated: Vec<_> = seeds
             .filter_map(|(at, seed)| seed.node.take_if(|it| *it == node).and(Some(*at)))

@@ -1,9 +1,9 @@
 //! When to try again to reach a node.
 
 use std::net::SocketAddr;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
-use crate::{Backoff, LinkId, NodeId};
+use crate::{Backoff, LinkId, NodeId, Time};
 
 /// How long an unanswered attempt has before another joins it.
 const PACE: Duration = Duration::from_millis(200);
@@ -21,17 +21,17 @@ pub enum Callee {
 /// replaced often, so that the end of a partition is noticed without the kernel's long retries.
 pub struct Dialler {
     pub address: SocketAddr,
-    pub due: Instant,
+    pub due: Time,
     pub attempts: Vec<LinkId>,
     /// Attempts that found nobody listening.
     pub vacancies: u32,
     pub has_failed: bool,
-    since: Instant,
+    since: Time,
     backoff: Backoff,
 }
 
 impl Dialler {
-    pub fn new(address: SocketAddr, now: Instant) -> Self {
+    pub fn new(address: SocketAddr, now: Time) -> Self {
         Self {
             address,
             due: now,
@@ -48,7 +48,7 @@ impl Dialler {
         &mut self,
         link: LinkId,
         crowd: usize,
-        now: Instant,
+        now: Time,
         random: &mut fastrand::Rng,
     ) -> Option<LinkId> {
         let replaced = (self.attempts.len() > 1).then(|| self.attempts.pop()).flatten();
@@ -58,13 +58,13 @@ impl Dialler {
         replaced
     }
 
-    pub fn fail(&mut self, link: LinkId, now: Instant, random: &mut fastrand::Rng) {
+    pub fn fail(&mut self, link: LinkId, now: Time, random: &mut fastrand::Rng) {
         self.attempts.retain(|each| *each != link);
         self.has_failed = true;
         self.due = self.due.min(now + self.backoff.wait(random) * self.weariness(now));
     }
 
-    fn weariness(&self, now: Instant) -> u32 {
+    fn weariness(&self, now: Time) -> u32 {
         if now - self.since < EAGER_FOR { 1 } else { 5 }
     }
 }

@@ -1,22 +1,23 @@
 //! Heartbeats and evictions. Only a round trip on a link proves that a node is alive.
 
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use super::dial::Callee;
 use super::{Mesh, Notice, Standing};
 use crate::control::Control;
-use crate::{Event, Fault, NodeId};
+use crate::{Event, Fault, NodeId, Time};
 
 /// Evicted nodes that are still dialled. Past this the longest silent is forgotten.
 const MAX_EVICTED: usize = 256;
 const MENDING_TIME: Duration = Duration::from_millis(500);
 
 impl Mesh {
-    pub fn deadline(&self) -> Instant {
+    #[inline]
+    pub fn deadline(&self) -> Time {
         self.deadline
     }
 
-    pub fn handle_timeout(&mut self, now: Instant) {
+    pub fn handle_timeout(&mut self, now: Time) {
         if self.heartbeat_at <= now {
             self.beat(now);
         }
@@ -30,7 +31,7 @@ impl Mesh {
         }
     }
 
-    fn beat(&mut self, now: Instant) {
+    fn beat(&mut self, now: Time) {
         // Nobody could answer while this node itself was stopped.
         let pause = now - self.heartbeat_at;
         self.heartbeat_at = now + self.heartbeat;
@@ -54,21 +55,19 @@ impl Mesh {
             let seeds: Vec<_> = self.seeds.values().filter_map(|seed| seed.node).collect();
             seeds.into_iter().for_each(|seed| self.send(seed, Control::AskPeers));
         }
-        let mut next = self.links.first_key_value().map(|(&link, &node)| (link, node));
-        while let Some((link, node)) = next {
-            self.ping(node, now);
-            next = self.links.range(link..).nth(1).map(|(&link, &node)| (link, node));
+        for index in 0..self.links.len() {
+            self.ping(self.links[index], now);
         }
         self.notices.push_back(Notice::Heartbeat);
     }
 
-    pub fn ping(&mut self, node: NodeId, now: Instant) {
+    pub fn ping(&mut self, node: NodeId, now: Time) {
         self.send(node, Control::Ping { stamp: (now - self.epoch).as_nanos() as u64 });
     }
 
     /// Gives the time of the ping that this answers.
-    pub fn pong(&mut self, node: NodeId, stamp: u64, now: Instant) -> Option<Instant> {
-        let sent = self.epoch.checked_add(Duration::from_nanos(stamp))?.min(now);
+    pub fn pong(&mut self, node: NodeId, stamp: u64, now: Time) -> Option<Time> {
+        let sent = (self.epoch + Duration::from_nanos(stamp)).min(now);
         let peer = self.peers.get_mut(&node)?;
         (peer.heard, peer.link.as_mut()?.heard) = (now, now);
         // Falls at once and rises slowly: one slow answer says little about the network.
@@ -77,7 +76,7 @@ impl Mesh {
         Some(sent)
     }
 
-    pub(super) fn evict(&mut self, node: NodeId, now: Instant) {
+    pub(super) fn evict(&mut self, node: NodeId, now: Time) {
         self.drop_link(node);
         let Some(peer) = self.peers.get_mut(&node) else { return };
         match peer.standing {

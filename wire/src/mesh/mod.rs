@@ -6,14 +6,16 @@ mod liveness;
 
 use std::collections::{BTreeMap, VecDeque};
 use std::net::SocketAddr;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use dial::{Callee, Dialler};
 
 use crate::control::Control;
 use crate::frame::cluster_hash;
 use crate::handshake::Greeting;
-use crate::{Event, Fault, LinkId, MAX_PEERS, Name, NodeId, Order, Resource, Settings};
+use crate::{
+    Event, Fault, LinkId, MAX_PEERS, Name, NodeId, Order, Resource, Settings, Table, Time,
+};
 
 /// Control messages waiting for one link. A peer that lets more pile up is reconnected.
 const MAX_BACKLOG: usize = 1 << 20;
@@ -45,10 +47,10 @@ struct Peer {
     standing: Standing,
     link: Option<Link>,
     /// When it last proved to be alive.
-    heard: Instant,
+    heard: Time,
     round_trip: Duration,
     /// Why and since when it has had no link.
-    broken: Option<(Fault, Instant)>,
+    broken: Option<(Fault, Time)>,
 }
 
 /// A connection that carries packets.
@@ -57,7 +59,7 @@ struct Link {
     /// Of two links, both nodes keep the one that the higher node numbered higher. That is the
     /// newer one or, if they dialled at once, the one that the lower node dialled.
     rank: LinkId,
-    heard: Instant,
+    heard: Time,
     greeted: bool,
     wants_peers: bool,
     /// Whether the peer has named all its subscriptions.
@@ -68,7 +70,7 @@ struct Link {
 /// A connection that carries nothing yet.
 struct Attempt {
     role: Role,
-    deadline: Instant,
+    deadline: Time,
 }
 
 #[derive(Clone, Copy)]
@@ -93,7 +95,7 @@ pub struct Mesh {
     talkative: Vec<NodeId>,
     has_new_backlog: bool,
     peers: BTreeMap<NodeId, Peer>,
-    links: BTreeMap<LinkId, NodeId>,
+    links: Table<LinkId, NodeId>,
     attempts: BTreeMap<LinkId, Attempt>,
     diallers: BTreeMap<Callee, Dialler>,
     seeds: BTreeMap<SocketAddr, Seed>,
@@ -107,21 +109,21 @@ pub struct Mesh {
     doubts_directory: bool,
     peer_timeout: Duration,
     heartbeat: Duration,
-    heartbeat_at: Instant,
-    deadline: Instant,
-    epoch: Instant,
+    heartbeat_at: Time,
+    deadline: Time,
+    epoch: Time,
     random: fastrand::Rng,
 }
 
 impl Mesh {
-    pub fn new(settings: &Settings, now: Instant) -> Self {
+    pub fn new(settings: &Settings, now: Time) -> Self {
         let seeds = || settings.seeds.iter().copied();
         Self {
             notices: VecDeque::new(),
             talkative: Vec::new(),
             has_new_backlog: false,
             peers: BTreeMap::new(),
-            links: BTreeMap::new(),
+            links: Table::default(),
             attempts: BTreeMap::new(),
             diallers: seeds().map(|seed| (Callee::Seed(seed), Dialler::new(seed, now))).collect(),
             seeds: seeds().map(|seed| (seed, Seed::default())).collect(),
@@ -146,7 +148,7 @@ impl Mesh {
     }
 
     /// Losing the address closes every link. That is one fault, and the caller's to report.
-    pub fn set_address(&mut self, address: Option<SocketAddr>, now: Instant) {
+    pub fn set_address(&mut self, address: Option<SocketAddr>, now: Time) {
         self.address = address;
         if address.is_none() {
             let all: Vec<_> = self.links.keys().chain(self.attempts.keys()).copied().collect();
@@ -189,9 +191,10 @@ impl Mesh {
         }
     }
 
+    /// How many links have one.
     #[inline]
-    pub fn has_backlog(&self) -> bool {
-        !self.talkative.is_empty()
+    pub fn backlogs(&self) -> usize {
+        self.talkative.len()
     }
 
     /// Whether a link has had something to say since the last `transmit`.
@@ -200,7 +203,7 @@ impl Mesh {
     }
 
     /// Hands each link's backlog to `send`, for as long as that takes it.
-    pub fn transmit(&mut self, mut send: impl FnMut(LinkId, &Control) -> bool, now: Instant) {
+    pub fn transmit(&mut self, mut send: impl FnMut(LinkId, &Control) -> bool, now: Time) {
         self.has_new_backlog = false;
         let mut overflowed = None;
         self.talkative.retain(|node| {
@@ -220,7 +223,7 @@ impl Mesh {
     }
 
     /// Learns where a node is, from its announcement or from a seed.
-    pub fn hear_of(&mut self, node: NodeId, address: SocketAddr, now: Instant) {
+    pub fn hear_of(&mut self, node: NodeId, address: SocketAddr, now: Time) {
         if node == self.greeting.node() || node.0 == 0 || self.leaving {
             return;
         }
@@ -230,7 +233,7 @@ impl Mesh {
         }
     }
 
-    fn peer_or_new(&mut self, node: NodeId, now: Instant) -> Option<&mut Peer> {
+    fn peer_or_new(&mut self, node: NodeId, now: Time) -> Option<&mut Peer> {
         self.has_room_for(node).then(|| {
             self.peers.entry(node).or_insert_with(|| Peer {
                 name: Name::lossy(""),
@@ -252,7 +255,7 @@ impl Mesh {
         self.peers.get(&node).and_then(|peer| peer.link.as_ref()).is_some_and(|link| link.greeted)
     }
 
-    pub fn hello(&mut self, node: NodeId, name: Name, address: SocketAddr, now: Instant) {
+    pub fn hello(&mut self, node: NodeId, name: Name, address: SocketAddr, now: Time) {
         let Some(peer) = self.peers.get_mut(&node) else { return };
         let Some(link) = peer.link.as_mut().filter(|link| !link.greeted) else { return };
         (link.greeted, peer.address, peer.name) = (true, Some(address), name.clone());
@@ -299,7 +302,7 @@ impl Mesh {
             && self.attempts.values().all(|attempt| matches!(attempt.role, Role::Dialling(_)))
     }
 
-    pub fn goodbye(&mut self, node: NodeId, now: Instant) {
+    pub fn goodbye(&mut self, node: NodeId, now: Time) {
         self.report(Event::PeerLeft { node: self.name_of(node).clone() });
         self.forget(node, now);
     }

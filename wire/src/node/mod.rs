@@ -11,9 +11,9 @@ mod schedule;
 mod subscribe;
 mod transmit;
 
-use std::collections::{BTreeMap, BTreeSet, VecDeque};
+use std::collections::{BTreeSet, VecDeque};
 use std::net::{Ipv4Addr, SocketAddr};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use publish::Stream;
 use schedule::Schedule;
@@ -28,7 +28,7 @@ use crate::incoming::{Budget, Incoming};
 use crate::mesh::{self, Mesh};
 use crate::{
     Backoff, Counters, Event, Fault, LinkId, Membership, Memory, NodeId, Order, Output, Settings,
-    Source, StreamId, SubscriptionId,
+    Source, StreamId, Subscribers, SubscriptionId, Table, Time,
 };
 
 /// Running nodes get this long to answer a new one's announcement, and longer if some are slow.
@@ -47,15 +47,16 @@ enum Question {
     Probe { source: Source, sent: u64 },
 }
 
-pub struct Node<M: Memory> {
+pub struct Node<M: Memory, S: Subscribers<M::Bytes>> {
+    pub subscribers: S,
     settings: Settings,
     memory: M,
-    now: Instant,
-    started: Instant,
+    now: Time,
+    started: Time,
     random: fastrand::Rng,
     header: DatagramHeader,
     counters: Counters,
-    outputs: VecDeque<Output<M::Bytes>>,
+    outputs: VecDeque<Output>,
     scratch: Vec<u8>,
 
     mesh: Mesh,
@@ -64,16 +65,19 @@ pub struct Node<M: Memory> {
     to_self: VecDeque<ToSelf<M::Bytes>>,
     questions: Vec<Question>,
     turns_questions_waited: u32,
-    announce_at: Option<Instant>,
+    /// Never, while the discovery group is not joined.
+    announce_at: Time,
     announcements: Backoff,
     /// When another node was last heard on the discovery group, or that was joined.
-    discovery_heard: Instant,
-    discovered_at: Option<Instant>,
+    discovery_heard: Time,
+    discovered_at: Time,
 
-    outgoing: BTreeMap<StreamId, Stream<M::Bytes>>,
+    outgoing: Table<StreamId, Stream<M::Bytes>>,
     schedule: Schedule,
 
-    incoming: BTreeMap<Source, Incoming<M>>,
+    incoming: Table<Source, Incoming<M, S>>,
+    /// The keys of `incoming`, by node.
+    sources: BTreeSet<Source>,
     bookmarks: Bookmarks,
     /// What each subscription reads.
     readings: BTreeSet<(SubscriptionId, Source)>,
@@ -82,11 +86,12 @@ pub struct Node<M: Memory> {
     budget: Budget,
 }
 
-impl<M: Memory> Node<M> {
-    pub fn new(settings: Settings, memory: M, now: Instant) -> Self {
+impl<M: Memory, S: Subscribers<M::Bytes>> Node<M, S> {
+    pub fn new(settings: Settings, memory: M, subscribers: S, now: Time) -> Self {
         let discovery =
             Order::Join { group: settings.discovery_group, membership: Some(Membership::Full) };
         Self {
+            subscribers,
             memory,
             now,
             started: now,
@@ -96,18 +101,19 @@ impl<M: Memory> Node<M> {
             outputs: [Output::Order(discovery)].into(),
             scratch: Vec::new(),
             mesh: Mesh::new(&settings, now),
-            groups: Groups::default(),
+            groups: Groups::new(),
             directory: Directory::default(),
             to_self: VecDeque::new(),
             questions: Vec::new(),
             turns_questions_waited: 0,
-            announce_at: None,
+            announce_at: Time::NEVER,
             announcements: Backoff::new(Duration::from_millis(10), Duration::from_secs(1)),
             discovery_heard: now,
-            discovered_at: Some(now + DISCOVERY_TIME),
-            outgoing: BTreeMap::new(),
+            discovered_at: now + DISCOVERY_TIME,
+            outgoing: Table::default(),
             schedule: Schedule::default(),
-            incoming: BTreeMap::new(),
+            incoming: Table::default(),
+            sources: BTreeSet::new(),
             bookmarks: Bookmarks::default(),
             readings: BTreeSet::new(),
             news: Vec::new(),
@@ -117,7 +123,7 @@ impl<M: Memory> Node<M> {
     }
 
     #[inline]
-    pub fn set_time(&mut self, now: Instant) {
+    pub fn set_time(&mut self, now: Time) {
         self.now = now;
     }
 
@@ -127,7 +133,7 @@ impl<M: Memory> Node<M> {
     }
 
     #[inline]
-    pub fn take_output(&mut self) -> Option<Output<M::Bytes>> {
+    pub fn take_output(&mut self) -> Option<Output> {
         self.outputs.pop_front()
     }
 
@@ -144,7 +150,9 @@ impl<M: Memory> Node<M> {
     pub fn set_address(&mut self, address: Option<SocketAddr>) {
         self.mesh.set_address(address, self.now);
         self.announcements.reset();
-        self.announce_at = self.announce_at.and(Some(self.now));
+        if self.announce_at != Time::NEVER {
+            self.announce_at = self.now;
+        }
         self.act_on_notices();
     }
 
@@ -152,7 +160,8 @@ impl<M: Memory> Node<M> {
     pub fn set_joined(&mut self, group: Ipv4Addr, capacity: Option<usize>) {
         if group == self.settings.discovery_group {
             self.announcements.reset();
-            (self.announce_at, self.discovery_heard) = (capacity.and(Some(self.now)), self.now);
+            self.announce_at = capacity.map_or(Time::NEVER, |_| self.now);
+            self.discovery_heard = self.now;
         }
         self.groups.set_capacity(group, capacity.map(|bytes| bytes as u64), self.now);
         self.act_on_notices();
@@ -199,7 +208,7 @@ impl<M: Memory> Node<M> {
 
     #[inline]
     fn has_notices(&self) -> bool {
-        !self.groups.notices.is_empty() || !self.mesh.notices.is_empty()
+        self.groups.notices.len() | self.mesh.notices.len() != 0
     }
 
     #[inline]
@@ -268,7 +277,7 @@ impl<M: Memory> Node<M> {
 
     /// A switch may forget a membership, and two nodes that it has forgotten would never meet.
     fn rejoin_discovery_if_silent(&mut self) {
-        if self.announce_at.is_some() && self.now - self.discovery_heard > DISCOVERY_SILENCE {
+        if self.announce_at != Time::NEVER && self.now - self.discovery_heard > DISCOVERY_SILENCE {
             let group = self.settings.discovery_group;
             self.outputs.push_back(Output::Order(Order::Rejoin { group }));
         }
@@ -276,10 +285,10 @@ impl<M: Memory> Node<M> {
 
     fn check_discovery(&mut self) {
         if self.mesh.is_settled() || self.now - self.started >= LONGEST_DISCOVERY {
-            self.discovered_at = None;
+            self.discovered_at = Time::NEVER;
             self.outputs.push_back(Output::Discovered);
         } else {
-            self.discovered_at = Some(self.now + DISCOVERY_TIME / 10);
+            self.discovered_at = self.now + DISCOVERY_TIME / 10;
         }
     }
 }

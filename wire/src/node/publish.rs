@@ -10,7 +10,7 @@ use crate::directory::Interest;
 use crate::outgoing::{Outgoing, Resumption};
 use crate::record::{self, END, Header};
 use crate::{
-    Audience, Event, Memory, Mismatch, Name, NodeId, Output, Route, Routing, StreamId,
+    Audience, Event, Memory, Mismatch, Name, NodeId, Output, Route, Routing, StreamId, Subscribers,
     SubscriptionId, Topic, TypeTag,
 };
 
@@ -21,11 +21,11 @@ pub struct Stream<B> {
     paths: BTreeSet<NodeId>,
 }
 
-impl<M: Memory> Node<M> {
+impl<M: Memory, S: Subscribers<M::Bytes>> Node<M, S> {
     pub fn add_publisher(&mut self, stream: StreamId, topic: Topic, tag: TypeTag) {
         let group = self.settings.group_of(&topic);
         let outgoing = Outgoing::new(topic.clone(), tag, group, self.settings.send_buffer);
-        let (standing, paths) = Default::default();
+        let (standing, paths) = (Standing::new(), BTreeSet::new());
         self.outgoing.insert(stream, Stream { outgoing, standing, paths });
         self.directory.add_publisher(&topic, stream);
         for (node, subscription) in self.directory.subscribers(&topic) {
@@ -34,8 +34,7 @@ impl<M: Memory> Node<M> {
     }
 
     /// `records` holds `count` whole messages.
-    #[inline]
-    pub fn publish(&mut self, stream: StreamId, records: M::Bytes, count: u64) {
+    pub fn append(&mut self, stream: StreamId, records: M::Bytes, count: u64) {
         if let Some(outgoing) = self.wake(stream).filter(|outgoing| !outgoing.closing) {
             outgoing.log.append(records, count);
         }
@@ -52,14 +51,14 @@ impl<M: Memory> Node<M> {
     pub fn close(&mut self, stream: StreamId) {
         // With no memory for the last record, subscribers are told that the publisher was lost.
         let place = record::START..record::START + record::size(0);
-        if let Some(mut buffer) = self.memory.allocate(record::START + record::OVERHEAD) {
+        let last = self.memory.allocate(record::START + record::OVERHEAD);
+        let Some(outgoing) = self.wake(stream).filter(|it| !it.closing) else { return };
+        if let Some(mut buffer) = last {
             Header { len: 0, kind: END }.enclose(&mut buffer[place.start..]);
-            self.publish(stream, M::freeze(buffer, place), 0);
+            outgoing.log.append(M::freeze(buffer, place), 0);
         }
-        if let Some(outgoing) = self.wake(stream) {
-            outgoing.closing = true;
-            outgoing.flush();
-        }
+        outgoing.closing = true;
+        outgoing.flush();
     }
 
     pub fn audience(&self, stream: StreamId) -> Vec<Audience> {
@@ -75,7 +74,7 @@ impl<M: Memory> Node<M> {
 
     /// Lets the caller move what the stream holds to other memory.
     pub fn relocate(&mut self, stream: StreamId, mut relocate: impl FnMut(&mut M, &mut M::Bytes)) {
-        if let Some(Stream { outgoing, .. }) = self.outgoing.get_mut(&stream) {
+        if let Some(Stream { outgoing, .. }) = self.outgoing.find(stream) {
             outgoing.log.segments_mut().for_each(|records| relocate(&mut self.memory, records));
         }
     }
@@ -83,7 +82,7 @@ impl<M: Memory> Node<M> {
     /// Gives the stream a turn at sending.
     #[inline]
     fn wake(&mut self, id: StreamId) -> Option<&mut Outgoing<M::Bytes>> {
-        let stream = self.outgoing.get_mut(&id)?;
+        let stream = self.outgoing.find(id)?;
         self.schedule.wake(id, &mut stream.standing);
         Some(&mut stream.outgoing)
     }
@@ -102,7 +101,7 @@ impl<M: Memory> Node<M> {
     }
 
     fn offer(&mut self, stream: StreamId, node: NodeId, subscription: SubscriptionId) {
-        let Some(Stream { outgoing, .. }) = self.outgoing.get_mut(&stream) else { return };
+        let Some(Stream { outgoing, .. }) = self.outgoing.find(stream) else { return };
         let Some(interest) = self.directory.interest(node, subscription) else { return };
         if interest.topic != outgoing.topic {
             return;
@@ -132,12 +131,13 @@ impl<M: Memory> Node<M> {
         status: &Status,
         uptake: Uptake,
     ) {
-        let stream = status.stream;
-        let Some(outgoing) = self.wake(stream) else { return };
+        let (stream, link) = (status.stream, self.mesh.link_to(node));
+        let is_reachable = link.is_some() || node == self.settings.node;
+        let Some(outgoing) = self.wake(stream).filter(|_| is_reachable) else { return };
         if uptake != Uptake::Shared {
             outgoing.suspend(node);
         }
-        if let Some(resumption) = outgoing.accept(node, id, status) {
+        if let Some(resumption) = outgoing.accept((node, link), id, status) {
             // A node that had forgotten the stream starts afresh, without what it missed.
             let with_gap = resumption != Resumption::Whole || uptake == Uptake::New;
             self.outputs.push_back(Output::Resumed { stream, node, with_gap });
@@ -170,11 +170,15 @@ impl<M: Memory> Node<M> {
     pub(super) fn remove_subscriber(&mut self, node: NodeId, id: SubscriptionId) {
         let Some(interest) = self.directory.unsubscribe(node, id) else { return };
         for stream in self.directory.publishers(&interest.topic) {
-            if let Some(outgoing) = self.wake(stream) {
-                outgoing.remove(node, id);
-            }
-            self.regroup(stream);
+            self.unmatch(stream, node, id);
         }
+    }
+
+    pub(super) fn unmatch(&mut self, stream: StreamId, node: NodeId, id: SubscriptionId) {
+        if let Some(outgoing) = self.wake(stream) {
+            outgoing.remove(node, id);
+        }
+        self.regroup(stream);
     }
 
     /// The node's link is down. It stays matched, and holds its publishers back.
@@ -210,7 +214,7 @@ impl<M: Memory> Node<M> {
 
     /// Decides, after a change of members, whether the stream is worth multicasting.
     fn regroup(&mut self, id: StreamId) {
-        let Some(Stream { outgoing, paths, .. }) = self.outgoing.get_mut(&id) else { return };
+        let Some(Stream { outgoing, paths, .. }) = self.outgoing.find(id) else { return };
         let members = outgoing.members.iter().map(|member| member.node);
         let mut wanted: BTreeSet<_> = members.filter(|node| *node != self.settings.node).collect();
         match self.settings.routing {
@@ -227,7 +231,7 @@ impl<M: Memory> Node<M> {
     }
 
     pub(super) fn reroute(&mut self, id: StreamId) {
-        let Some(Stream { outgoing, paths, standing }) = self.outgoing.get_mut(&id) else { return };
+        let Some(Stream { outgoing, paths, standing }) = self.outgoing.find(id) else { return };
         let group = outgoing.group;
         outgoing.route(|node| {
             let capacity = self.groups.hears(node, group).filter(|_| paths.contains(&node))?;
@@ -238,7 +242,9 @@ impl<M: Memory> Node<M> {
     }
 
     pub(super) fn finish(&mut self, stream: StreamId) {
-        let Some(Stream { outgoing, paths, .. }) = self.outgoing.remove(&stream) else { return };
+        let Some(Stream { outgoing, paths, .. }) = self.outgoing.swap_remove(&stream) else {
+            return;
+        };
         self.directory.remove_publisher(&outgoing.topic, stream);
         paths.into_iter().for_each(|node| self.groups.unwant(node, outgoing.group, stream));
         outgoing

@@ -5,17 +5,26 @@ use std::ops::Range;
 use super::{Node, Question, ToSelf};
 use crate::control::Control;
 use crate::directory::Interest;
-use crate::frame::{DATAGRAM_HEADER, Data, Frame, Frames, Malformed, PROBE};
-use crate::{Fault, LinkId, Memory, NodeId, Source};
+use crate::frame::{ACKNOWLEDGE, DATAGRAM_HEADER, Data, Frame, Frames, Malformed, PROBE};
+use crate::{Fault, LinkId, Memory, NodeId, Output, Piece, Source, Subscribers};
 
 /// Under a flood of datagrams, questions are answered after this many turns, or this many pile up.
 const LONGEST_DEFERRAL: u32 = 512;
 const MAX_QUESTIONS: usize = 4096;
 
-impl<M: Memory> Node<M> {
-    #[inline]
+impl<M: Memory, S: Subscribers<M::Bytes>> Node<M, S> {
+    #[inline(never)]
     pub fn receive_packet(&mut self, link: LinkId, packet: &M::Bytes) {
-        let sender = self.mesh.sender_on(link, self.now);
+        let data = Frames { bytes: packet, place: 0..packet.len() }.only_data();
+        match (self.mesh.peer_on(link), data) {
+            (Some(node), Some(data)) => self.receive_from_link(node, &data, Some(packet)),
+            _ => self.receive_frames(link, packet),
+        }
+    }
+
+    #[inline(never)]
+    fn receive_frames(&mut self, link: LinkId, packet: &M::Bytes) {
+        let sender = self.mesh.peer_on(link).or_else(|| self.mesh.first_packet(link, self.now));
         self.act_on_notices();
         if sender.is_some_and(|node| self.read_packet(node, packet).is_err()) {
             self.mesh.fail(link, Fault::Protocol, self.now);
@@ -23,7 +32,6 @@ impl<M: Memory> Node<M> {
         self.act_on_notices();
     }
 
-    #[inline]
     fn read_packet(&mut self, node: NodeId, packet: &M::Bytes) -> Result<(), Malformed> {
         for frame in (Frames { bytes: packet, place: 0..packet.len() }) {
             match frame? {
@@ -46,26 +54,41 @@ impl<M: Memory> Node<M> {
         Ok(())
     }
 
-    /// The datagram lies at `place` in `bytes`.
-    #[inline]
-    pub fn receive_datagram(&mut self, bytes: &M::Bytes, place: Range<usize>) {
-        if self.read_datagram(bytes, place).is_err() {
-            self.counters.stray_datagrams += 1;
+    /// The bytes start 8 past a 16-byte boundary, as those in a frame do.
+    pub fn receive_read(&mut self, link: LinkId, piece: Piece, bytes: &M::Bytes) {
+        let Some(node) = self.mesh.peer_on(link) else { return };
+        let Piece { stream, offset, is_last } = piece;
+        let flags = if is_last { ACKNOWLEDGE } else { 0 };
+        self.receive_data(
+            node,
+            &Data { stream, offset, flags, place: 0..bytes.len() },
+            Some(bytes),
+        );
+        if is_last {
+            self.mesh.send(node, Control::WasRead);
         }
     }
 
-    #[inline]
+    /// The datagram lies at `place` in `bytes`.
+    #[inline(never)]
+    pub fn receive_datagram(&mut self, bytes: &M::Bytes, place: Range<usize>) {
+        let frames = Frames { bytes, place: place.start + DATAGRAM_HEADER..place.end };
+        match (self.header.sender_of(&bytes[place]), frames.clone().only_data()) {
+            (Some(node), _) if node == self.settings.node => {}
+            (Some(node), Some(data)) => self.receive_data(node, &data, Some(bytes)),
+            (Some(node), None) if self.read_datagram(node, frames, bytes).is_ok() => {}
+            _ => self.counters.stray_datagrams += 1,
+        }
+    }
+
+    #[inline(never)]
     fn read_datagram(
         &mut self,
+        node: NodeId,
+        frames: Frames<'_>,
         bytes: &M::Bytes,
-        mut place: Range<usize>,
     ) -> Result<(), Malformed> {
-        let node = self.header.sender_of(&bytes[place.clone()]).ok_or(Malformed)?;
-        if node == self.settings.node {
-            return Ok(());
-        }
-        place.start += DATAGRAM_HEADER;
-        for frame in (Frames { bytes, place }) {
+        for frame in frames {
             match frame? {
                 Frame::Data(data) => self.receive_data(node, &data, Some(bytes)),
                 Frame::Control(body) => match Control::read(body)? {
@@ -96,13 +119,18 @@ impl<M: Memory> Node<M> {
             let node = self.settings.node;
             match next {
                 ToSelf::Data(data, bytes) => self.receive_from_link(node, &data, bytes.as_ref()),
-                // Past the limit on readings the match is never confirmed, and so never counted.
+                ToSelf::Control(Control::Offer { stream, subscription, start }) => {
+                    // Past the limit on readings, a match that stayed would hold the stream back.
+                    if !self.offered(Source { node, stream }, subscription, start) {
+                        self.unmatch(stream, node, subscription);
+                    }
+                }
                 ToSelf::Control(control) => drop(self.receive_control(node, control)),
             }
         }
     }
 
-    #[inline]
+    #[inline(always)]
     fn receive_from_link(&mut self, node: NodeId, data: &Data, bytes: Option<&M::Bytes>) {
         if data.flags & PROBE == 0 {
             return self.receive_data(node, data, bytes);
@@ -113,13 +141,13 @@ impl<M: Memory> Node<M> {
         });
     }
 
-    #[inline]
+    #[inline(always)]
     fn receive_data(&mut self, node: NodeId, data: &Data, bytes: Option<&M::Bytes>) {
         // Other topics share the group.
-        let Some(incoming) = self.incoming.get_mut(&Source { node, stream: data.stream }) else {
+        let Some(incoming) = self.incoming.find(Source { node, stream: data.stream }) else {
             return;
         };
-        incoming.receive(data, bytes, &mut self.memory, &mut self.outputs);
+        incoming.receive(data, bytes, &mut self.memory, &mut self.subscribers);
         incoming.list_news(&mut self.news);
     }
 
@@ -130,6 +158,15 @@ impl<M: Memory> Node<M> {
             Control::Status(status) => self.status(node, &status),
             Control::Repair { stream, start, end } => self.repair(node, stream, start..end),
             Control::Gone { stream, resume } => self.gone(source(stream), resume),
+
+            Control::Exposed { stream, offset, at: from } => {
+                let (link, piece) =
+                    (self.mesh.link_to(node), Piece { stream, offset, is_last: false });
+                self.outputs.extend(link.map(|link| Output::Read { link, piece, from }));
+            }
+            Control::WasRead => {
+                self.outputs.extend(self.mesh.link_to(node).map(|link| Output::WasRead { link }));
+            }
 
             Control::Ping { stamp } => self.defer(Question::Ping { node, stamp }),
             Control::Pong { stamp } => {
@@ -176,6 +213,7 @@ impl<M: Memory> Node<M> {
         Ok(())
     }
 
+    #[inline(never)]
     fn defer(&mut self, question: Question) {
         self.questions.push(question);
         if self.questions.len() >= MAX_QUESTIONS {
@@ -202,7 +240,7 @@ impl<M: Memory> Node<M> {
             match question {
                 Question::Ping { node, stamp } => self.mesh.send(node, Control::Pong { stamp }),
                 Question::Probe { source, sent } => {
-                    if let Some(incoming) = self.incoming.get_mut(&source) {
+                    if let Some(incoming) = self.incoming.find(source) {
                         incoming.probe(sent);
                         incoming.list_news(&mut self.news);
                     }

@@ -1,20 +1,19 @@
 //! Takes one stream's frames to links, groups, or this node's own subscribers.
 
 use std::collections::VecDeque;
-use std::ops::Range;
+use std::ops::{Range, RangeInclusive};
 
 use zerocopy::IntoBytes;
 
 use super::ToSelf;
+use crate::control::{Control, MAX_FRAME};
 use crate::frame::{DATA_HEADER, Data};
-use crate::mesh::Mesh;
 use crate::outgoing::{Port, Sink, Target};
 use crate::record::ALIGN;
-use crate::{Counters, Destination, Outlets, Payload, Source, StreamId, Way};
+use crate::{Counters, Destination, Exposure, Outlets, Payload, StreamId, Way};
 
 pub struct Router<'a, B, O> {
-    pub source: Source,
-    pub mesh: &'a Mesh,
+    pub stream: StreamId,
     pub outlets: &'a mut O,
     pub to_self: &'a mut VecDeque<ToSelf<B>>,
     pub counters: &'a mut Counters,
@@ -35,14 +34,13 @@ enum Exit<'a, B, W> {
 impl<B: Payload, O: Outlets<B>> Sink<B> for Router<'_, B, O> {
     #[inline(always)]
     fn open(&mut self, to: Target) -> Option<impl Port<B>> {
-        let (stream, counters, taken) = (self.source.stream, &mut *self.counters, &mut self.taken);
-        let link = |node| self.mesh.link_to(node).map(Destination::Link);
+        let (stream, counters, taken) = (self.stream, &mut *self.counters, &mut self.taken);
         let (destination, counter) = match to {
-            Target::Node(node) | Target::Repair(node) if node == self.source.node => {
+            Target::Local => {
                 return Some(Opened { stream, exit: Exit::Local(self.to_self), taken });
             }
-            Target::Node(node) => (link(node)?, &mut counters.bytes_sent_by_link),
-            Target::Repair(node) => (link(node)?, &mut counters.bytes_sent_as_repair),
+            Target::Link(link) => (Destination::Link(link), &mut counters.bytes_sent_by_link),
+            Target::Repair(link) => (Destination::Link(link), &mut counters.bytes_sent_as_repair),
             Target::Group(group) => {
                 (Destination::Group(group), &mut counters.bytes_sent_by_multicast)
             }
@@ -57,11 +55,34 @@ impl<B: Payload, O: Outlets<B>> Sink<B> for Router<'_, B, O> {
     }
 }
 
+/// What a frame of that size can carry.
+#[inline]
+fn slice_in(frame: usize) -> usize {
+    frame.saturating_sub(DATA_HEADER) & !(ALIGN - 1)
+}
+
 impl<B: Payload, W: Way<B>> Port<B> for Opened<'_, B, W> {
     #[inline]
     fn room(&self) -> Option<usize> {
         let Exit::Remote { way, .. } = &self.exit else { return Some(usize::MAX / 2) };
-        Some(way.room()?.saturating_sub(DATA_HEADER) & !(ALIGN - 1))
+        way.room().map(slice_in)
+    }
+
+    #[inline]
+    fn long_sizes(&self) -> Option<RangeInclusive<usize>> {
+        let Exit::Remote { way, .. } = &self.exit else { return None };
+        way.long_sizes().map(|frames| *frames.start()..=slice_in(*frames.end()))
+    }
+
+    fn expose(&mut self, offset: u64, bytes: &B, place: Range<usize>) -> Exposure {
+        let Exit::Remote { way, counter } = &mut self.exit else { return Exposure::Needless };
+        let (exposure, len) = (way.expose(bytes, place.clone()), place.len());
+        if let Exposure::At(at) = exposure {
+            let mut frame = [0; MAX_FRAME];
+            way.send(Control::Exposed { stream: self.stream, offset, at }.write(&mut frame), None);
+            (**counter, *self.taken) = (**counter + len as u64, *self.taken + len);
+        }
+        exposure
     }
 
     #[inline(always)]

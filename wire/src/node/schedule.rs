@@ -2,16 +2,14 @@
 
 use std::cmp::Reverse;
 use std::collections::{BinaryHeap, VecDeque};
-use std::time::Instant;
 
-use crate::StreamId;
+use crate::{StreamId, Time};
 
 /// A stream's own record of where it stands.
-#[derive(Default)]
 pub struct Standing {
     ready: bool,
     blocked: bool,
-    timer: Option<Instant>,
+    timer: Time,
 }
 
 #[derive(Default)]
@@ -20,7 +18,7 @@ pub struct Schedule {
     /// Waiting for room in a send queue: those that got none last time, and those that got some.
     starved: Vec<StreamId>,
     served: Vec<StreamId>,
-    timers: BinaryHeap<Reverse<(Instant, StreamId)>>,
+    timers: BinaryHeap<Reverse<(Time, StreamId)>>,
 }
 
 impl Schedule {
@@ -60,28 +58,30 @@ impl Schedule {
 
     /// A timer that has moved later is left to fire early, which saves a heap operation per send.
     #[inline]
-    pub fn arm(&mut self, stream: StreamId, standing: &mut Standing, deadline: Option<Instant>) {
-        if let Some(deadline) = deadline
-            && standing.timer.is_none_or(|timer| deadline < timer)
-        {
-            standing.timer = Some(deadline);
+    pub fn arm(&mut self, stream: StreamId, standing: &mut Standing, deadline: Time) {
+        if deadline < standing.timer {
+            standing.timer = deadline;
             self.timers.push(Reverse((deadline, stream)));
         }
     }
 
     #[inline]
-    pub fn deadline(&self) -> Option<Instant> {
-        self.timers.peek().map(|Reverse((deadline, _))| *deadline)
+    pub fn deadline(&self) -> Time {
+        self.timers.peek().map_or(Time::NEVER, |Reverse((deadline, _))| *deadline)
     }
 
     #[inline]
-    pub fn take_due(&mut self, now: Instant) -> Option<StreamId> {
-        self.deadline().filter(|deadline| *deadline <= now)?;
+    pub fn take_due(&mut self, now: Time) -> Option<StreamId> {
+        (self.deadline() <= now).then_some(())?;
         self.timers.pop().map(|Reverse((_, stream))| stream)
     }
 }
 
 impl Standing {
+    pub fn new() -> Self {
+        Self { ready: false, blocked: false, timer: Time::NEVER }
+    }
+
     #[inline]
     pub fn start_turn(&mut self) {
         self.ready = false;
@@ -94,7 +94,11 @@ impl Standing {
     }
 
     /// False for a timer that an earlier one has replaced.
-    pub fn fire(&mut self, now: Instant) -> bool {
-        self.timer.take_if(|timer| *timer <= now).is_some()
+    pub fn fire(&mut self, now: Time) -> bool {
+        let is_due = self.timer <= now;
+        if is_due {
+            self.timer = Time::NEVER;
+        }
+        is_due
     }
 }

@@ -1,6 +1,5 @@
 //! A node's subscribers, and the streams that they read.
 
-use std::collections::btree_map::Entry;
 use std::collections::{BTreeMap, VecDeque};
 use std::ops::RangeInclusive;
 
@@ -10,8 +9,8 @@ use crate::directory::Interest;
 use crate::id::Position;
 use crate::incoming::Incoming;
 use crate::{
-    Event, MAX_HANDLES, Memory, Mismatch, NodeId, Origin, Output, Source, StreamId, SubscriptionId,
-    Topic, TypeTag,
+    Event, MAX_HANDLES, Memory, Mismatch, NodeId, Origin, Source, StreamId, Subscribers,
+    SubscriptionId, Topic, TypeTag,
 };
 
 /// Pairs of a subscriber here and a publisher anywhere.
@@ -41,7 +40,7 @@ impl Bookmarks {
     }
 }
 
-impl<M: Memory> Node<M> {
+impl<M: Memory, S: Subscribers<M::Bytes>> Node<M, S> {
     pub fn subscribe(&mut self, subscription: SubscriptionId, topic: Topic, tag: TypeTag) {
         self.tell_peers(&Control::Subscribe {
             subscription,
@@ -57,18 +56,21 @@ impl<M: Memory> Node<M> {
         let (first, last) = sources_of(NodeId(0)..=NodeId(u64::MAX)).into_inner();
         let read = self.readings.extract_if((subscription, first)..=(subscription, last), |_| true);
         for (_, source) in read.collect::<Vec<_>>() {
-            let Some(incoming) = self.incoming.get_mut(&source) else { continue };
-            incoming.readers.retain(|reader| *reader != subscription);
-            if incoming.readers.is_empty() {
+            let Some(incoming) = self.incoming.find(source) else { continue };
+            incoming.subscriptions.retain(|each| *each != subscription);
+            S::detach(&mut incoming.readers, subscription);
+            if incoming.subscriptions.is_empty() {
                 self.close_incoming(source);
+            } else {
+                self.consumed(source);
             }
         }
     }
 
-    /// Every subscriber has read the stream through `offset`.
-    pub fn consumed(&mut self, source: Source, offset: u64) {
-        if let Some(incoming) = self.incoming.get_mut(&source) {
-            incoming.consumed(offset, &mut self.budget);
+    /// The slowest subscriber may have read further.
+    pub fn consumed(&mut self, source: Source) {
+        if let Some(incoming) = self.incoming.find(source) {
+            incoming.check_credit();
             incoming.list_news(&mut self.news);
         }
     }
@@ -91,24 +93,21 @@ impl<M: Memory> Node<M> {
         if self.readings.len() >= MAX_READINGS && !self.readings.contains(&(id, source)) {
             return false;
         }
-        let incoming = match self.incoming.entry(source) {
-            Entry::Occupied(known) => known.into_mut(),
-            Entry::Vacant(new) => {
-                let start =
-                    self.bookmarks.positions.get(&source).map_or(start, |it| start.max(*it));
-                new.insert(Incoming::new(source, start, self.settings.max_message))
-            }
-        };
+        let incoming = self.incoming.entry(source).or_insert_with(|| {
+            let start = self.bookmarks.positions.get(&source).map_or(start, |it| start.max(*it));
+            self.sources.insert(source);
+            Incoming::new(source, start, self.settings.max_message)
+        });
         let uptake = incoming.offer();
         if self.readings.insert((id, source)) {
-            incoming.readers.push(id);
+            incoming.subscriptions.push(id);
             if !incoming.has_ended() {
                 let (node, topic) =
                     (self.mesh.name_of(source.node).clone(), interest.topic.clone());
                 // Multicast may have overtaken the offer. The match counts from its acceptance.
                 let start = start.max(incoming.delivered());
                 let origin = Origin { source, node, topic };
-                self.outputs.push_back(Output::Attach { subscription: id, origin, start });
+                self.subscribers.attach(&mut incoming.readers, id, origin, start);
             }
         }
         let status = incoming.take_status();
@@ -135,48 +134,61 @@ impl<M: Memory> Node<M> {
         if node != self.settings.node {
             self.outputs.push_back(Event::Mismatch(mismatch.clone()).into());
         }
-        self.outputs
-            .push_back(Output::SubscriberMismatch { subscription, mismatch: mismatch.into() });
+        self.subscribers.mismatch(subscription, mismatch);
     }
 
     pub(super) fn gone(&mut self, source: Source, resume: Position) {
-        if let Some(incoming) = self.incoming.get_mut(&source) {
-            incoming.gone(resume, &mut self.memory, &mut self.outputs);
+        if let Some(incoming) = self.incoming.find(source) {
+            incoming.gone(resume, &mut self.memory, &mut self.subscribers);
             incoming.list_news(&mut self.news);
         }
     }
 
     /// The publisher has forgotten the stream. If it did not end, subscribers are told.
     pub(super) fn withdrawn(&mut self, source: Source) {
-        if let Some(incoming) = self.incoming.get_mut(&source) {
-            incoming.lose(&mut self.outputs);
+        if let Some(incoming) = self.incoming.find(source) {
+            incoming.lose(&mut self.subscribers);
             self.close_incoming(source);
         }
     }
 
     fn close_incoming(&mut self, source: Source) {
-        let Some(incoming) = self.incoming.remove(&source) else { return };
-        for &reader in &incoming.readers {
-            self.readings.remove(&(reader, source));
+        let Some(incoming) = self.incoming.swap_remove(&source) else { return };
+        self.sources.remove(&source);
+        for &subscription in &incoming.subscriptions {
+            self.readings.remove(&(subscription, source));
         }
-        incoming.close(&mut self.budget, &mut self.outputs);
+        incoming.close(&mut self.budget);
+    }
+
+    fn for_streams_of(
+        &mut self,
+        node: NodeId,
+        mut each: impl FnMut(Source, &mut Incoming<M, S>, &mut S),
+    ) {
+        for &source in self.sources.range(sources_of(node..=node)) {
+            if let Some(incoming) = self.incoming.find(source) {
+                each(source, incoming, &mut self.subscribers);
+            }
+        }
     }
 
     pub(super) fn suspend_publishers(&mut self, node: NodeId) {
-        self.incoming.range_mut(sources_of(node..=node)).for_each(|(_, it)| it.offered = false);
+        self.for_streams_of(node, |_, incoming, _| incoming.offered = false);
     }
 
     /// The streams are kept, so that if the node comes back their gaps are exact.
     pub(super) fn lose_publishers(&mut self, node: NodeId) {
-        let streams = self.incoming.range_mut(sources_of(node..=node));
-        streams.for_each(|(_, incoming)| incoming.lose(&mut self.outputs));
+        self.for_streams_of(node, |_, incoming, subscribers| incoming.lose(subscribers));
     }
 
     /// Gives up on what the node has not offered since its link broke.
     pub(super) fn sweep_publishers(&mut self, node: NodeId) {
-        let stale = self.incoming.range(sources_of(node..=node)).filter(|(_, it)| !it.offered);
-        let stale = stale.map(|(source, incoming)| (*source, incoming.delivered()));
-        for (source, delivered) in stale.collect::<Vec<_>>() {
+        let mut stale = Vec::new();
+        self.for_streams_of(node, |source, incoming, _| {
+            stale.extend((!incoming.offered).then(|| (source, incoming.delivered())));
+        });
+        for (source, delivered) in stale {
             self.bookmarks.insert(source, delivered);
             self.withdrawn(source);
         }

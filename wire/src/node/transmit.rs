@@ -1,12 +1,11 @@
 //! The way down: timers, then control, then each stream in turn.
 
-use std::time::Instant;
-
 use super::Node;
+use super::publish::Stream;
 use super::router::Router;
-use crate::control::Control;
+use crate::control::{Control, MAX_FRAME};
 use crate::outgoing::Progress;
-use crate::{Destination, Memory, Outlets, Output, Source, Way};
+use crate::{Destination, Memory, Outlets, Output, StreamId, Subscribers, Time, Way};
 
 /// So that thousands of busy streams do not keep the node from receiving.
 const STREAMS_PER_TURN: usize = 256;
@@ -21,29 +20,34 @@ fn send_control<B>(
     let Some(mut way) = outlets.open(to) else { return false };
     let Some(room) = way.room() else { return false };
     frame.clear();
-    control.write(frame);
-    if matches!(control, Control::Beacon { .. }) {
-        frame.resize(room, 0);
-    }
+    frame.resize(MAX_FRAME, 0);
+    let len = control.write(frame).len();
+    frame.resize(if matches!(control, Control::Beacon { .. }) { room } else { len }, 0);
     way.send(frame, None);
     true
 }
 
-impl<M: Memory> Node<M> {
+impl<M: Memory, S: Subscribers<M::Bytes>> Node<M, S> {
     #[inline(always)]
-    fn timers(&self) -> [Option<Instant>; 4] {
-        [self.schedule.deadline(), self.groups.deadline(), self.announce_at, self.discovered_at]
+    fn timers(&self) -> [Time; 5] {
+        let Self { schedule, groups, mesh, .. } = self;
+        [
+            schedule.deadline(),
+            groups.deadline(),
+            mesh.deadline(),
+            self.announce_at,
+            self.discovered_at,
+        ]
     }
 
     /// When [`check_timers`](Self::check_timers) must be called even if nothing happens.
-    pub fn deadline(&self) -> Instant {
-        self.timers().into_iter().flatten().fold(self.mesh.deadline(), Ord::min)
+    pub fn deadline(&self) -> Time {
+        self.timers().into_iter().fold(Time::NEVER, Ord::min)
     }
 
     #[inline]
     pub fn check_timers(&mut self, outlets: &mut impl Outlets<M::Bytes>) {
-        let is_due = |timer: &Option<Instant>| timer.is_some_and(|at| at <= self.now);
-        if self.mesh.deadline() <= self.now || self.timers().iter().any(is_due) {
+        if self.timers().into_iter().any(|at| at <= self.now) {
             self.handle_timeouts(outlets);
         }
     }
@@ -51,27 +55,54 @@ impl<M: Memory> Node<M> {
     /// Whether [`transmit`](Self::transmit) has anything to do, or there is an output to take.
     #[inline]
     pub fn has_work(&self) -> bool {
-        self.has_more() || self.mesh.has_backlog() || !self.to_self.is_empty() || self.has_output()
+        self.chores() | self.mesh.backlogs() | self.to_self.len() | self.outputs.len() != 0
     }
 
     #[inline]
-    fn has_more(&self) -> bool {
+    pub fn has_streams_waiting(&self) -> bool {
         self.schedule.ready() > 0
-            || !self.news.is_empty()
-            || !self.questions.is_empty()
-            || self.has_notices()
-            || self.mesh.has_new_backlog()
+    }
+
+    /// Zero if nothing waits for the next call of `transmit`.
+    #[inline]
+    fn chores(&self) -> usize {
+        let notices = self.groups.notices.len() | self.mesh.notices.len();
+        self.schedule.ready() | self.news.len() | self.questions.len() | notices
+    }
+
+    /// Like [`append`](Self::append), but it sends at once if nothing else is waiting for a turn.
+    #[inline(always)]
+    pub fn publish(
+        &mut self,
+        id: StreamId,
+        records: M::Bytes,
+        count: u64,
+        outlets: &mut impl Outlets<M::Bytes>,
+    ) {
+        let Some(Stream { outgoing, standing, .. }) =
+            self.outgoing.find(id).filter(|it| !it.outgoing.closing)
+        else {
+            return;
+        };
+        outgoing.log.append(records, count);
+        let (to_self, counters) = (&mut self.to_self, &mut self.counters);
+        let mut router = Router { stream: id, outlets, to_self, counters, taken: 0 };
+        let is_next = self.schedule.ready() | self.mesh.backlogs() == 0;
+        if is_next && outgoing.send_if_clear(self.now, &mut router).is_some() {
+            self.schedule.arm(id, standing, outgoing.deadline());
+        } else {
+            self.schedule.wake(id, standing);
+        }
     }
 
     /// A send queue has room again.
     #[inline]
     pub fn unblock(&mut self) {
         self.schedule
-            .retry_blocked(|id| self.outgoing.get_mut(&id).is_some_and(|it| it.standing.unblock()));
+            .retry_blocked(|id| self.outgoing.find(id).is_some_and(|it| it.standing.unblock()));
     }
 
     /// Does one bounded turn of sending. True if it should be called again at once.
-    #[inline]
     pub fn transmit(
         &mut self,
         outlets: &mut impl Outlets<M::Bytes>,
@@ -83,14 +114,14 @@ impl<M: Memory> Node<M> {
         }
         self.receive_from_self();
         self.act_on_notices();
-        if self.mesh.has_backlog() {
+        if self.mesh.backlogs() > 0 {
             self.send_backlogs(outlets);
         }
         for _ in 0..self.schedule.ready().min(STREAMS_PER_TURN) {
             self.send_next_stream(outlets);
         }
         self.receive_from_self();
-        self.has_more()
+        self.chores() != 0 || self.mesh.has_new_backlog()
     }
 
     #[inline(never)]
@@ -105,8 +136,8 @@ impl<M: Memory> Node<M> {
         let (now, scratch) = (self.now, &mut self.scratch);
         let mut to_group =
             |group, control| send_control(outlets, Destination::Group(group), &control, scratch);
-        if self.announce_at.is_some_and(|at| at <= now) {
-            self.announce_at = Some(now + self.announcements.wait(&mut self.random));
+        if self.announce_at <= now {
+            self.announce_at = now + self.announcements.wait(&mut self.random);
             if let Some(address) = self.mesh.address() {
                 to_group(self.settings.discovery_group, Control::Announce { address });
             }
@@ -116,15 +147,20 @@ impl<M: Memory> Node<M> {
         if self.mesh.deadline() <= now {
             self.mesh.handle_timeout(now);
         }
-        if self.discovered_at.is_some_and(|at| at <= now) {
+        if self.discovered_at <= now {
             self.check_discovery();
         }
         while let Some(id) = self.schedule.take_due(now) {
-            if let Some(stream) = self.outgoing.get_mut(&id)
+            if let Some(stream) = self.outgoing.find(id)
                 && stream.standing.fire(now)
             {
-                stream.outgoing.handle_timeout(now);
-                self.schedule.wake(id, &mut stream.standing);
+                match stream.outgoing.deadline() {
+                    later if later > now => self.schedule.arm(id, &mut stream.standing, later),
+                    _ => {
+                        stream.outgoing.handle_timeout(now);
+                        self.schedule.wake(id, &mut stream.standing);
+                    }
+                }
             }
         }
     }
@@ -132,8 +168,9 @@ impl<M: Memory> Node<M> {
     #[inline(never)]
     fn report_news(&mut self) {
         while let Some(source) = self.news.pop() {
-            let Some(incoming) = self.incoming.get_mut(&source) else { continue };
+            let Some(incoming) = self.incoming.find(source) else { continue };
             incoming.listed = false;
+            incoming.update_credit(&mut self.budget);
             if !incoming.offered {
                 continue;
             }
@@ -151,17 +188,11 @@ impl<M: Memory> Node<M> {
     #[inline]
     fn send_next_stream(&mut self, outlets: &mut impl Outlets<M::Bytes>) {
         let Some(id) = self.schedule.next() else { return };
-        let Some(stream) = self.outgoing.get_mut(&id) else { return };
+        let Some(stream) = self.outgoing.find(id) else { return };
         let (outgoing, standing) = (&mut stream.outgoing, &mut stream.standing);
         standing.start_turn();
-        let mut router = Router {
-            source: Source { node: self.settings.node, stream: id },
-            mesh: &self.mesh,
-            outlets,
-            to_self: &mut self.to_self,
-            counters: &mut self.counters,
-            taken: 0,
-        };
+        let (to_self, counters) = (&mut self.to_self, &mut self.counters);
+        let mut router = Router { stream: id, outlets, to_self, counters, taken: 0 };
         match outgoing.send(self.now, &mut router) {
             Progress::Done => {}
             Progress::Blocked => self.schedule.block(id, standing, router.taken > 0),

@@ -1,10 +1,10 @@
 //! One way out for a stream: its group, or the link to one node.
 
-use std::ops::Range;
+use std::ops::{Range, RangeInclusive};
 
 use super::log::{Cursor, Log};
 use crate::frame::ACKNOWLEDGE;
-use crate::{NodeId, Payload};
+use crate::{Exposure, LinkId, Payload};
 
 /// What one lane sends in one turn before others get theirs.
 const BYTES_PER_TURN: u64 = 256 << 10;
@@ -12,9 +12,11 @@ const BYTES_PER_TURN: u64 = 256 << 10;
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Target {
     Group(std::net::Ipv4Addr),
-    Node(NodeId),
+    Link(LinkId),
     /// The same link, counted apart.
-    Repair(NodeId),
+    Repair(LinkId),
+    /// This node's own subscribers.
+    Local,
 }
 
 /// Takes one stream's frames.
@@ -29,6 +31,10 @@ pub trait Sink<B> {
 pub trait Port<B> {
     /// The size of the largest slice, or `None` while the queue is full.
     fn room(&self) -> Option<usize>;
+    /// The sizes of the slices that may go beyond the room.
+    fn long_sizes(&self) -> Option<RangeInclusive<usize>>;
+    /// Comes before sending such a slice. If it is exposed, the peer has been told.
+    fn expose(&mut self, offset: u64, bytes: &B, place: Range<usize>) -> Exposure;
     fn send(&mut self, offset: u64, flags: u8, slice: Option<(&B, Range<usize>)>);
 }
 
@@ -44,6 +50,8 @@ pub enum Progress {
 
 /// How far a lane may go.
 pub struct Bounds {
+    /// All before this has arrived.
+    pub received: u64,
     /// No record that starts at or after this.
     pub credit: u64,
     /// No frame that starts at or after this.
@@ -61,11 +69,15 @@ pub struct Lane {
     asked_at: u64,
     /// Ask for one even if there is nothing to send.
     pub nudge: bool,
+    /// By the bounds of its last turn, a frame that ends before this needs no decision.
+    clear_to: u64,
+    /// The end of what was exposed. A frame would overtake that until it has been read.
+    exposed_to: u64,
 }
 
 impl Lane {
     pub fn starting_at(cursor: Cursor) -> Self {
-        Self { cursor, asked_at: cursor.offset, nudge: false }
+        Self { cursor, asked_at: cursor.offset, ..Self::default() }
     }
 
     /// Moves past what has arrived by another way.
@@ -75,8 +87,25 @@ impl Lane {
         }
     }
 
-    fn owes_request(&self, flush_to: u64) -> bool {
-        self.nudge || (self.asked_at < flush_to && self.cursor.offset >= flush_to)
+    /// The frame that reaches this offset asks for a status.
+    fn ask_at(&self, bounds: &Bounds) -> u64 {
+        let flush_at = if self.asked_at < bounds.flush_to { bounds.flush_to } else { u64::MAX };
+        if self.nudge { 0 } else { flush_at.min(self.asked_at + bounds.acknowledge_every.max(1)) }
+    }
+
+    /// Sends all that is left between two turns, if that is one frame and the way is clear.
+    #[inline(always)]
+    pub fn send_if_clear<B: Payload>(
+        &mut self,
+        log: &Log<B>,
+        to: Target,
+        sink: &mut impl Sink<B>,
+    ) -> Option<()> {
+        let offset = (log.end().offset < self.clear_to).then_some(self.cursor.offset)?;
+        let mut port = sink.open(to)?;
+        let slice = log.cut_rest(&mut self.cursor, port.room()?)?;
+        port.send(offset, 0, Some(slice));
+        Some(())
     }
 
     pub fn send<B: Payload>(
@@ -86,27 +115,60 @@ impl Lane {
         to: Target,
         sink: &mut impl Sink<B>,
     ) -> Progress {
-        let (end, flush_to) = (log.end().offset.min(bounds.window), bounds.flush_to);
-        let is_done = |lane: &Self| lane.cursor.offset >= end && !lane.owes_request(flush_to);
-        if is_done(self) {
+        let progress = self.send_frames(log, bounds, to, sink);
+        let clear_to = self.ask_at(bounds).min(bounds.credit).min(bounds.window);
+        self.clear_to = if bounds.received < self.exposed_to { 0 } else { clear_to };
+        progress
+    }
+
+    #[inline]
+    fn send_frames<B: Payload>(
+        &mut self,
+        log: &Log<B>,
+        bounds: &Bounds,
+        to: Target,
+        sink: &mut impl Sink<B>,
+    ) -> Progress {
+        let (end, mut ask_at) = (log.end().offset.min(bounds.window), self.ask_at(bounds));
+        if self.cursor.offset >= end && self.cursor.offset < ask_at {
             return Progress::Done;
         }
         let Some(mut port) = sink.open(to) else { return Progress::Blocked };
-        let turn_ends = self.cursor.offset + BYTES_PER_TURN;
+        let (turn_ends, mut long) = (self.cursor.offset + BYTES_PER_TURN, port.long_sizes());
         while self.cursor.offset < turn_ends {
             let Some(room) = port.room() else { return Progress::Blocked };
-            let offset = self.cursor.offset;
-            let slice = (offset < end).then(|| log.cut(&mut self.cursor, bounds.credit, room));
+            let (offset, mut next) = (self.cursor.offset, self.cursor);
+            let slice =
+                (offset < end).then(|| log.cut(&mut next, bounds.credit, room, long.as_ref()));
             let slice = slice.flatten();
-            let ask = self.owes_request(flush_to)
-                || self.cursor.offset - self.asked_at >= bounds.acknowledge_every;
+            if let Some((bytes, place)) = slice.clone().filter(|(_, place)| place.len() > room) {
+                match port.expose(offset, bytes, place) {
+                    Exposure::Needless => {}
+                    Exposure::Later => return Progress::Blocked,
+                    Exposure::At(_) => {
+                        // The reader gives a status unasked.
+                        (self.cursor, self.exposed_to, self.asked_at) =
+                            (next, next.offset, next.offset);
+                        continue;
+                    }
+                    Exposure::Refused => {
+                        long = None;
+                        continue;
+                    }
+                }
+            } else if bounds.received < self.exposed_to {
+                return Progress::Done;
+            }
+            self.cursor = next;
+            let ask = next.offset >= ask_at;
             if ask {
                 (self.asked_at, self.nudge) = (self.cursor.offset, false);
+                ask_at = self.ask_at(bounds);
             } else if slice.is_none() {
                 return Progress::Done;
             }
             port.send(offset, if ask { ACKNOWLEDGE } else { 0 }, slice);
-            if is_done(self) {
+            if self.cursor.offset >= end {
                 return Progress::Done;
             }
         }

@@ -1,11 +1,11 @@
 //! The records of a stream that some node may still need.
 
 use std::collections::VecDeque;
-use std::ops::Range;
+use std::ops::{Range, RangeInclusive};
 
 use crate::Payload;
 use crate::id::Position;
-use crate::record::{self, Header};
+use crate::record::{self, ALIGN, Header, MAX_MESSAGE};
 
 /// A place to send from, which may lie inside a record.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
@@ -15,6 +15,15 @@ pub struct Cursor {
     boundary: u64,
 }
 
+impl Cursor {
+    fn at_boundary(offset: u64) -> Self {
+        Self { offset, boundary: offset }
+    }
+}
+
+/// The sizes that a frame may have beyond the room, which they all exceed.
+pub type Long<'a> = Option<&'a RangeInclusive<usize>>;
+
 /// Whole records, side by side in memory.
 struct Segment<B> {
     start: Position,
@@ -22,56 +31,92 @@ struct Segment<B> {
 }
 
 impl<B: Payload> Segment<B> {
+    #[inline]
     fn end(&self) -> u64 {
         self.start.offset + self.records.len() as u64
     }
 
-    #[inline]
     fn size_at(&self, index: usize) -> usize {
         Header::read(&self.records[index..]).map_or(self.records.len(), Header::size)
+    }
+
+    /// Moves the cursor past what [`Log::cut`] may take.
+    #[inline]
+    fn advance(&self, cursor: &mut Cursor, limit: u64, room: usize, long: Long<'_>) {
+        let base = self.start.offset;
+        let [start, mut boundary] = [cursor.offset, cursor.boundary].map(|it| (it - base) as usize);
+        let mut most = self.records.len().min(start.saturating_add(room));
+        let limit = if record::is_end(&self.records) { u64::MAX } else { limit };
+        let starts_before = limit.saturating_sub(base).min(most as u64) as usize;
+        let inside = self.records.get(boundary..starts_before).unwrap_or_default();
+        boundary += record::whole_messages(inside, MAX_MESSAGE).0;
+        // Or a short one leads, and then so much can follow only of one that is not long.
+        let is_one_record = boundary == start || boundary >= most;
+        let long_from = long.map_or(usize::MAX, |sizes| *sizes.start());
+        if boundary < starts_before {
+            let size = self.size_at(boundary);
+            if boundary == start || boundary + size <= most || (room + 1..long_from).contains(&size)
+            {
+                boundary += size;
+            }
+        }
+        if let Some(sizes) = long
+            && let rest = boundary - start
+            && rest >= long_from
+            && is_one_record
+        {
+            // Equal pieces, so that the last is long too.
+            most = start + rest.div_ceil(rest.div_ceil(*sizes.end())).next_multiple_of(ALIGN);
+        }
+        let [offset, boundary] = [boundary.min(most), boundary].map(|it| base + it as u64);
+        *cursor = Cursor { offset, boundary };
     }
 }
 
 pub struct Log<B> {
-    segments: VecDeque<Segment<B>>,
+    earlier: VecDeque<Segment<B>>,
+    last: Option<Segment<B>>,
     end: Position,
 }
 
 impl<B: Payload> Log<B> {
     pub fn new() -> Self {
-        Self { segments: VecDeque::new(), end: Position::default() }
+        Self { earlier: VecDeque::new(), last: None, end: Position::default() }
     }
 
     pub fn start(&self) -> Position {
-        self.segments.front().map_or(self.end, |segment| segment.start)
+        self.earlier.front().or(self.last.as_ref()).map_or(self.end, |segment| segment.start)
     }
 
+    #[inline]
     pub fn end(&self) -> Position {
         self.end
     }
 
+    #[inline(always)]
     pub fn append(&mut self, records: B, count: u64) {
         let start = self.end;
         self.end.offset += records.len() as u64;
         self.end.sequence += count;
-        if !self.segments.back_mut().is_some_and(|last| last.records.extend(&records)) {
-            self.segments.push_back(Segment { start, records });
+        if !self.last.as_mut().is_some_and(|last| last.records.extend(&records)) {
+            self.earlier.extend(self.last.replace(Segment { start, records }));
         }
     }
 
     pub fn release(&mut self, offset: u64) {
-        while self.segments.pop_front_if(|segment| segment.end() <= offset).is_some() {}
+        while self.earlier.pop_front_if(|segment| segment.end() <= offset).is_some() {}
+        self.last.take_if(|segment| segment.end() <= offset);
     }
 
     pub fn segments_mut(&mut self) -> impl Iterator<Item = &mut B> {
-        self.segments.iter_mut().map(|segment| &mut segment.records)
+        self.earlier.iter_mut().chain(&mut self.last).map(|segment| &mut segment.records)
     }
 
     #[inline]
     fn segment_at(&self, offset: u64) -> Option<(&Segment<B>, usize)> {
-        let segment = match self.segments.back()? {
+        let segment = match self.last.as_ref()? {
             last if last.start.offset <= offset => Some(last).filter(|it| offset < it.end()),
-            _ => self.segments.get(self.segments.partition_point(|it| it.end() <= offset)),
+            _ => self.earlier.get(self.earlier.partition_point(|it| it.end() <= offset)),
         }?;
         Some((segment, offset.checked_sub(segment.start.offset)? as usize))
     }
@@ -88,36 +133,37 @@ impl<B: Payload> Log<B> {
         Cursor { offset, boundary }
     }
 
-    /// The next bytes to send, at most `room`, of records that start before `limit`. A record is
-    /// cut only if no frame could hold it, so that the others can be read where they land. The end
-    /// of the stream, which is a segment of its own, knows no limit.
+    /// The next bytes to send, of records that start before `limit`: at most `room`, or else a long
+    /// piece of one record. A record is cut only if no frame could hold it, so that the others can be
+    /// read where they land. The end of the stream, which is a segment of its own, knows no limit.
     #[inline]
-    pub fn cut(&self, cursor: &mut Cursor, limit: u64, room: usize) -> Option<(&B, Range<usize>)> {
+    pub fn cut(
+        &self,
+        cursor: &mut Cursor,
+        limit: u64,
+        room: usize,
+        long: Long<'_>,
+    ) -> Option<(&B, Range<usize>)> {
         let (segment, start) = self.segment_at(cursor.offset)?;
-        let base = segment.start.offset;
-        let most = segment.records.len().min(start.saturating_add(room));
-        let limit = if record::is_end(&segment.records) { u64::MAX } else { limit };
-        let starts_before = limit.saturating_sub(base).min(most as u64) as usize;
-        let mut boundary = (cursor.boundary - base) as usize;
-        if starts_before == segment.records.len() {
+        let (len, end) = (segment.records.len(), segment.end());
+        if len - start <= room && end <= limit {
             // All the rest goes, so there is no need to find its records.
-            boundary = starts_before;
+            *cursor = Cursor::at_boundary(end);
+            return Some((&segment.records, start..len));
         }
-        // First those that fit the frame, and then one that no frame could hold.
-        let mut rest = segment.records.get(boundary..most).unwrap_or_default();
-        let unstartable = (most - starts_before).max(record::HEADER);
-        while rest.len() > unstartable
-            && let Some(after) = Header::read(rest).and_then(|header| rest.get(header.size()..))
-        {
-            rest = after;
-        }
-        boundary = boundary.max(most - rest.len());
-        if boundary < starts_before && segment.size_at(boundary) > room {
-            boundary += segment.size_at(boundary);
-        }
-        let end = boundary.min(most);
-        *cursor = Cursor { offset: base + end as u64, boundary: base + boundary as u64 };
+        segment.advance(cursor, limit, room, long);
+        let end = (cursor.offset - segment.start.offset) as usize;
         (end > start).then_some((&segment.records, start..end))
+    }
+
+    /// All that is left, if it lies in one piece of at most `room` bytes.
+    #[inline(always)]
+    pub fn cut_rest(&self, cursor: &mut Cursor, room: usize) -> Option<(&B, Range<usize>)> {
+        let Segment { start, records } = self.last.as_ref()?;
+        let from = cursor.offset.checked_sub(start.offset)? as usize;
+        let rest = Some(from..records.len()).filter(|it| !it.is_empty() && it.len() <= room)?;
+        *cursor = Cursor::at_boundary(self.end.offset);
+        Some((records, rest))
     }
 
     /// The front of `wanted`, in at most `room` bytes.

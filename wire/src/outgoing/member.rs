@@ -7,7 +7,7 @@ use super::lane::{Bounds, Lane, Port, Progress, Sink, Target};
 use super::log::Log;
 use crate::frame::{ACKNOWLEDGE, PROBE};
 use crate::id::Position;
-use crate::{NodeId, Payload, SubscriptionId};
+use crate::{LinkId, NodeId, Payload, SubscriptionId};
 
 /// Holes waiting to be repaired for one node. Past this the last one grows to cover the new.
 const MAX_REPAIRS: usize = 4096;
@@ -31,6 +31,8 @@ pub struct Member {
 /// Lives as long as a link. A new link starts again from what the node says it has, which makes
 /// every fault an ordinary hole.
 pub struct Service {
+    /// `None` for this node itself.
+    pub link: Option<LinkId>,
     pub limit: u64,
     pub lane: Lane,
     /// What the link carries anyway, so that holes in it need no repair. Multicast has the rest.
@@ -53,14 +55,27 @@ impl Member {
         self.matches.iter().filter(|each| each.confirmed).count()
     }
 
+    /// The least start that is offered and not accepted. All from there is held for the node, whose
+    /// present readers may leave before the offer reaches it.
+    pub fn offered_from(&self) -> u64 {
+        let offered = self.matches.iter().filter(|each| !each.confirmed);
+        offered.map(|each| each.start.offset).fold(u64::MAX, Ord::min)
+    }
+
     pub fn on_multicast(&self) -> Option<&Service> {
         self.service.as_ref().filter(|service| service.is_on_multicast())
     }
 }
 
 impl Service {
-    pub fn by_link<B: Payload>(log: &Log<B>, received: u64, limit: u64) -> Self {
+    pub fn by_link<B: Payload>(
+        link: Option<LinkId>,
+        log: &Log<B>,
+        received: u64,
+        limit: u64,
+    ) -> Self {
         Self {
+            link,
             limit,
             lane: Lane::starting_at(log.cursor_at(received)),
             direct: received..u64::MAX,
@@ -79,8 +94,13 @@ impl Service {
         self.direct.end = self.lane.cursor.offset.max(multicast.cursor.offset);
     }
 
-    pub fn link_is_needed_from(&self, offset: u64) -> bool {
-        offset < self.direct.end
+    #[inline]
+    pub fn needs_its_lane(&self) -> bool {
+        self.lane.cursor.offset < self.direct.end
+    }
+
+    fn target(&self) -> Target {
+        self.link.map_or(Target::Local, Target::Link)
     }
 
     /// The end of what was sent to the node by either route.
@@ -116,25 +136,24 @@ impl Service {
     /// Repairs, then new data, then a probe, which so comes after all that could answer it.
     pub fn send<B: Payload>(
         &mut self,
-        (node, received): (NodeId, u64),
+        received: u64,
         log: &Log<B>,
         multicast: &Lane,
         (acknowledge_every, flush_to): (u64, u64),
         sink: &mut impl Sink<B>,
     ) -> Progress {
-        if !self.repairs.is_empty() && self.send_repairs(node, received, log, sink).is_none() {
+        if !self.repairs.is_empty() && self.send_repairs(received, log, sink).is_none() {
             return Progress::Blocked;
         }
-        let to = Target::Node(node);
-        if self.link_is_needed_from(self.lane.cursor.offset) {
+        if self.needs_its_lane() {
             let (credit, window) = (self.limit, self.direct.end);
-            let bounds = Bounds { credit, window, acknowledge_every, flush_to };
-            match self.lane.send(log, &bounds, to, sink) {
+            let bounds = Bounds { received, credit, window, acknowledge_every, flush_to };
+            match self.lane.send(log, &bounds, self.target(), sink) {
                 Progress::Done => {}
                 unfinished => return unfinished,
             }
         }
-        if self.probe == Probe::Due && self.send_probe(to, multicast, sink).is_none() {
+        if self.probe == Probe::Due && self.send_probe(multicast, sink).is_none() {
             return Progress::Blocked;
         }
         Progress::Done
@@ -142,8 +161,9 @@ impl Service {
 
     /// `None` if there is no room.
     #[cold]
-    fn send_probe<B>(&mut self, to: Target, group: &Lane, sink: &mut impl Sink<B>) -> Option<()> {
-        sink.open(to).filter(|port| port.room().is_some())?.send(self.sent(group), PROBE, None);
+    fn send_probe<B>(&mut self, multicast: &Lane, sink: &mut impl Sink<B>) -> Option<()> {
+        let mut port = sink.open(self.target()).filter(|port| port.room().is_some())?;
+        port.send(self.sent(multicast), PROBE, None);
         self.probe = Probe::Sent;
         Some(())
     }
@@ -152,12 +172,11 @@ impl Service {
     #[inline(never)]
     fn send_repairs<B: Payload>(
         &mut self,
-        node: NodeId,
         received: u64,
         log: &Log<B>,
         sink: &mut impl Sink<B>,
     ) -> Option<()> {
-        let mut port = sink.open(Target::Repair(node))?;
+        let mut port = sink.open(self.link.map_or(Target::Local, Target::Repair))?;
         while let Some(mut hole) = self.repairs.front().cloned() {
             let room = port.room()?;
             self.repairs.pop_front();

@@ -4,11 +4,13 @@ mod lane;
 mod log;
 mod member;
 mod tail;
+#[cfg(test)]
+mod tests;
 mod window;
 
 use std::net::Ipv4Addr;
 use std::ops::Range;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use lane::{Bounds, Lane};
 pub use lane::{Port, Progress, Sink, Target};
@@ -20,7 +22,7 @@ use window::Window;
 
 use crate::control::Status;
 use crate::id::Position;
-use crate::{NodeId, Payload, SubscriptionId, Topic, TypeTag};
+use crate::{LinkId, NodeId, Payload, SubscriptionId, Time, Topic, TypeTag};
 
 pub struct Outgoing<B> {
     pub topic: Topic,
@@ -32,11 +34,21 @@ pub struct Outgoing<B> {
     send_buffer: u64,
     released: u64,
     flush_to: u64,
+    lanes: Lanes,
     multicast: Lane,
     /// The least that a node on multicast had when last looked at.
     multicast_floor: u64,
     window: Window,
     tail: Tail,
+}
+
+/// Which lanes reached all members at the stream's last turn.
+#[derive(Clone, Copy)]
+enum Lanes {
+    Multicast,
+    /// That of the only member.
+    Link(LinkId),
+    Other,
 }
 
 /// How a node took a stream up on a new link.
@@ -59,10 +71,11 @@ impl<B: Payload> Outgoing<B> {
             send_buffer: send_buffer as u64,
             released: 0,
             flush_to: 0,
+            lanes: Lanes::Other,
             multicast: Lane::default(),
             multicast_floor: 0,
             window: Window::new(),
-            tail: Tail::default(),
+            tail: Tail::new(),
         }
     }
 
@@ -104,7 +117,7 @@ impl<B: Payload> Outgoing<B> {
     /// Counts the subscription. On a new link, also serves the node from what it says it has.
     pub fn accept(
         &mut self,
-        node: NodeId,
+        (node, link): (NodeId, Option<LinkId>),
         id: SubscriptionId,
         status: &Status,
     ) -> Option<Resumption> {
@@ -115,8 +128,8 @@ impl<B: Payload> Outgoing<B> {
             return None;
         }
         let held = self.log.start();
-        member.received = status.received.max(held.offset);
-        member.service = Some(Service::by_link(&self.log, member.received, status.limit));
+        member.received = status.received.min(member.offered_from()).max(held.offset);
+        member.service = Some(Service::by_link(link, &self.log, member.received, status.limit));
         Some(if status.received < held.offset { Resumption::From(held) } else { Resumption::Whole })
     }
 
@@ -131,13 +144,14 @@ impl<B: Payload> Outgoing<B> {
     pub fn status(&mut self, node: NodeId, status: &Status, round_trip: Duration) -> bool {
         let Some(index) = self.index_of(node) else { return false };
         let member = &mut self.members[index];
+        let most = member.offered_from().min(self.log.end().offset);
         let Some(service) = &mut member.service else { return false };
-        member.received = member.received.max(status.received.min(self.log.end().offset));
+        member.received = member.received.max(status.received.min(most));
         (service.limit, service.answered) = (status.limit, true);
         if status.answers_probe {
             service.probe_answered();
         }
-        if service.link_is_needed_from(service.lane.cursor.offset) {
+        if service.needs_its_lane() {
             service.lane.skip_to(&self.log, member.received);
         }
         if service.is_on_multicast() {
@@ -170,7 +184,8 @@ impl<B: Payload> Outgoing<B> {
             let Some(service) = &mut member.service else { continue };
             let Some((capacity, round_trip)) = hears(member.node) else {
                 if service.is_on_multicast() {
-                    *service = Service::by_link(&self.log, member.received, service.limit);
+                    *service =
+                        Service::by_link(service.link, &self.log, member.received, service.limit);
                 }
                 continue;
             };
@@ -203,13 +218,34 @@ impl<B: Payload> Outgoing<B> {
         self.closing && self.released == self.log.end().offset
     }
 
-    pub fn send(&mut self, now: Instant, sink: &mut impl Sink<B>) -> Progress {
-        let mut progress = Progress::Done;
+    /// Sends what was appended without a whole turn, if it is one frame on one lane. Every other
+    /// change must have been followed by a turn.
+    #[inline(always)]
+    pub fn send_if_clear(&mut self, now: Time, sink: &mut impl Sink<B>) -> Option<()> {
+        match self.lanes {
+            Lanes::Multicast => {
+                self.multicast.send_if_clear(&self.log, Target::Group(self.group), sink)?;
+                self.tail.nudge_soon(now);
+            }
+            Lanes::Link(link) => {
+                let lane = &mut self.members.first_mut()?.service.as_mut()?.lane;
+                lane.send_if_clear(&self.log, Target::Link(link), sink)?;
+            }
+            Lanes::Other => return None,
+        }
+        self.tail.keep_watching(now);
+        Some(())
+    }
+
+    pub fn send(&mut self, now: Time, sink: &mut impl Sink<B>) -> Progress {
+        let (mut progress, mut needs_links) = (Progress::Done, false);
         let (mut floor, mut credit) = (u64::MAX, u64::MAX);
-        for Member { node, received, service, .. } in &mut self.members {
+        for Member { received, service, .. } in &mut self.members {
             let Some(service) = service else { continue };
-            let (who, requests) = ((*node, *received), (self.send_buffer / 4, self.flush_to));
-            progress = progress.max(service.send(who, &self.log, &self.multicast, requests, sink));
+            let requests = (self.send_buffer / 4, self.flush_to);
+            progress =
+                progress.max(service.send(*received, &self.log, &self.multicast, requests, sink));
+            needs_links |= service.needs_its_lane();
             if service.is_on_multicast() {
                 (floor, credit) = (floor.min(*received), credit.min(service.limit));
             }
@@ -218,9 +254,20 @@ impl<B: Payload> Outgoing<B> {
         if floor != u64::MAX {
             progress = progress.max(self.send_to_group(floor, credit, sink));
         }
-        if sink.taken() > 0 {
-            self.tail.sent(now, sink.taken() > by_link);
+        if sink.taken() > by_link {
+            self.tail.nudge_soon(now);
         }
+        if sink.taken() > 0 {
+            self.tail.keep_watching(now);
+        }
+        self.lanes = match (&self.members[..], floor != u64::MAX) {
+            _ if progress != Progress::Done => Lanes::Other,
+            (_, true) if !needs_links => Lanes::Multicast,
+            ([Member { service: Some(only), .. }], false) => {
+                only.link.map_or(Lanes::Other, Lanes::Link)
+            }
+            _ => Lanes::Other,
+        };
         progress
     }
 
@@ -229,15 +276,17 @@ impl<B: Payload> Outgoing<B> {
         self.multicast_floor = floor;
         self.multicast.skip_to(&self.log, floor);
         let (size, flush_to) = (self.window.size(), self.flush_to);
-        let bounds = Bounds { credit, window: floor + size, acknowledge_every: size / 4, flush_to };
+        let (received, window, acknowledge_every) = (floor, floor + size, size / 4);
+        let bounds = Bounds { received, credit, window, acknowledge_every, flush_to };
         self.multicast.send(&self.log, &bounds, Target::Group(self.group), sink)
     }
 
-    pub fn deadline(&self) -> Option<Instant> {
+    #[inline]
+    pub fn deadline(&self) -> Time {
         self.tail.deadline()
     }
 
-    pub fn handle_timeout(&mut self, now: Instant) {
+    pub fn handle_timeout(&mut self, now: Time) {
         let Some(due) = self.tail.take_due(now) else { return };
         for member in &mut self.members {
             let Some(service) = &mut member.service else { continue };

@@ -1,17 +1,20 @@
 //! When to ask about a tail that nobody has acknowledged. No later frame would show its loss.
 
-use std::time::{Duration, Instant};
+use std::time::Duration;
+
+use crate::Time;
 
 const SHORTEST_WAIT: Duration = Duration::from_micros(50);
 const LONGEST_WAIT: Duration = Duration::from_millis(20);
 /// How long a node may give no status while there is data for it to acknowledge.
 const PATIENCE: Duration = Duration::from_millis(20);
 
-#[derive(Default)]
 pub struct Tail {
     round_trip: Duration,
-    nudge_at: Option<Instant>,
-    probe_at: Option<Instant>,
+    /// For an answer.
+    wait: Duration,
+    nudge_at: Time,
+    probe_at: Time,
 }
 
 #[derive(Debug, PartialEq)]
@@ -23,37 +26,42 @@ pub enum Due {
 }
 
 impl Tail {
+    pub fn new() -> Self {
+        let (nudge_at, probe_at) = (Time::NEVER, Time::NEVER);
+        Self { round_trip: Duration::ZERO, wait: SHORTEST_WAIT, nudge_at, probe_at }
+    }
+
     /// Follows the slowest node.
     pub fn observe(&mut self, round_trip: Duration) {
         self.round_trip = round_trip.max(self.round_trip * 7 / 8);
+        self.wait = (self.round_trip * 2).clamp(SHORTEST_WAIT, LONGEST_WAIT);
     }
 
-    fn wait(&self) -> Duration {
-        (self.round_trip * 2).clamp(SHORTEST_WAIT, LONGEST_WAIT)
+    #[inline]
+    pub fn nudge_soon(&mut self, now: Time) {
+        self.nudge_at = now + self.wait;
     }
 
-    pub fn sent(&mut self, now: Instant, by_multicast: bool) {
-        if by_multicast {
-            self.nudge_at = Some(now + self.wait());
-        }
-        self.keep_watching(now);
-    }
-
-    pub fn keep_watching(&mut self, now: Instant) {
-        if self.probe_at.is_none() {
-            self.probe_at = Some(now + PATIENCE.max(self.wait() * 4));
+    #[inline(always)]
+    pub fn keep_watching(&mut self, now: Time) {
+        if self.probe_at == Time::NEVER {
+            self.probe_at = now + PATIENCE.max(self.wait * 4);
         }
     }
 
-    pub fn deadline(&self) -> Option<Instant> {
-        self.nudge_at.into_iter().chain(self.probe_at).min()
+    #[inline]
+    pub fn deadline(&self) -> Time {
+        self.nudge_at.min(self.probe_at)
     }
 
-    pub fn take_due(&mut self, now: Instant) -> Option<Due> {
-        if self.nudge_at.take_if(|at| *at <= now).is_some() {
-            self.probe_at = Some(now + self.wait() * 2);
+    pub fn take_due(&mut self, now: Time) -> Option<Due> {
+        if self.nudge_at <= now {
+            (self.nudge_at, self.probe_at) = (Time::NEVER, now + self.wait * 2);
             return Some(Due::Nudge);
         }
-        self.probe_at.take_if(|at| *at <= now).map(|_| Due::Probe)
+        (self.probe_at <= now).then(|| {
+            self.probe_at = Time::NEVER;
+            Due::Probe
+        })
     }
 }

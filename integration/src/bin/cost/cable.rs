@@ -162,17 +162,30 @@ impl Request for Call {
 
 impl SendQueue for End {
     fn limits(&self) -> SendLimits {
-        SendLimits { depth: 32, packet: 16 << 10, inline: 220, registered: true }
+        SendLimits { depth: 32, packet: 16 << 10, longest: 16 << 10, inline: 220, registered: true }
     }
 
     fn post(&self, sends: &mut Vec<SendRequest>) -> Result<()> {
-        self.here.posted.borrow_mut().append(sends);
+        match &mut *self.here.posted.borrow_mut() {
+            posted if posted.is_empty() => std::mem::swap(posted, sends),
+            posted => queue_behind(posted, sends),
+        }
         Ok(())
     }
 }
 
 impl Link for End {
+    fn can_read(&self) -> bool {
+        false
+    }
+
     fn read(&self, _: RemoteBytes, _: Buffer) -> Result<()> {
         Err(Error::Unsupported("RDMA READ"))
     }
+}
+
+#[cold]
+#[inline(never)]
+fn queue_behind(posted: &mut Vec<SendRequest>, sends: &mut Vec<SendRequest>) {
+    posted.append(sends);
 }

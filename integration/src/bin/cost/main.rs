@@ -5,13 +5,13 @@ mod cable;
 use std::cell::Cell;
 use std::hint::black_box;
 use std::rc::Rc;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use cable::{End, cable};
 use clap::Parser;
 use fabricast::testing::{self, Nic, Simulation};
 use fabricast::{Config, Driver, Publisher, Route, Schema, Subscriber};
-use fabricast_fabric::{Alarm, Clock, SystemClock};
+use fabricast_fabric::{Alarm, Clock, SystemClock, Time};
 use fabricast_integration::cost::Job;
 use rkyv::{Archive, Serialize};
 
@@ -61,11 +61,11 @@ fn in_rounds(burst: u64, mut round: impl FnMut()) -> u64 {
 }
 
 /// Callgrind is so slow that timers would fire for each message. This clock is read, and ignored.
-struct SlowClock(Cell<Instant>);
+struct SlowClock(Cell<Time>);
 
 impl Clock for SlowClock {
-    fn now(&self) -> Instant {
-        black_box(Instant::now());
+    fn now(&self) -> Time {
+        black_box(SystemClock.now());
         self.0.get()
     }
 
@@ -84,9 +84,10 @@ impl Stream {
         Self { publisher, quote: Quote { symbol: "EURUSD".into(), ..Quote::default() } }
     }
 
-    #[inline]
+    #[inline(never)]
     fn publish(&mut self, count: u64) {
-        for _ in 0..count {
+        let end = self.quote.number + count;
+        while self.quote.number < end {
             self.publisher.try_publish(black_box(&self.quote)).unwrap();
             self.quote.number += 1;
         }
@@ -109,9 +110,16 @@ fn read_samples(subscriber: &mut Subscriber<Quote>, next: &mut u64) {
     }
 }
 
+fn read_one(subscriber: &mut Subscriber<Quote>, next: &mut u64) {
+    if let Some(quote) = subscriber.try_recv().unwrap() {
+        assert!(quote.number == *next);
+        *next += 1;
+    }
+}
+
 fn over_a_cable(job: Job) -> u64 {
     let addresses = ["127.0.0.1:1", "127.0.0.1:2"].map(|it| it.parse().unwrap());
-    let (ends, clock) = (cable(addresses), Rc::new(SlowClock(Instant::now().into())));
+    let (ends, clock) = (cable(addresses), Rc::new(SlowClock(SystemClock.now().into())));
     let start = |config: Config, end: &End| {
         testing::inline_on(&config, Rc::new(end.clone()), clock.clone()).unwrap()
     };
@@ -140,6 +148,7 @@ fn over_a_cable(job: Job) -> u64 {
                 receiver.poll();
                 match job {
                     Job::ReceiveBatches => read_batches(&mut subscriber, &mut next),
+                    Job::Lone => read_one(&mut subscriber, &mut next),
                     _ => read_samples(&mut subscriber, &mut next),
                 }
             });
