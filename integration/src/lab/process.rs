@@ -37,6 +37,10 @@ impl<'a> Process<'a> {
         wait_until(|| self.number_in("pid")).expect("the program did not start")
     }
 
+    pub fn has_exited(&self) -> bool {
+        self.number_in("status").is_some()
+    }
+
     pub fn output_bytes(&self) -> Vec<u8> {
         self.read("out")
     }
@@ -55,7 +59,7 @@ impl<'a> Process<'a> {
     #[track_caller]
     pub fn wait_for<T>(&self, what: &str, find: impl Fn(&str) -> Option<T>) -> T {
         let found = wait_until(|| {
-            let has_exited = self.number_in("status").is_some();
+            let has_exited = self.has_exited();
             find(&self.output()).map(Some).or(has_exited.then_some(None))
         });
         found.flatten().unwrap_or_else(|| panic!("`{}` never showed: {what}", self.command))
@@ -102,7 +106,7 @@ impl Drop for Process<'_> {
             let lines: Vec<_> = news.map(|line| &line[..line.floor_char_boundary(200)]).collect();
             let tail = lines[lines.len().saturating_sub(30)..].join("\n");
             eprintln!("=== {}: {}\n{tail}\n{}", self.host.name, self.command, self.errors());
-        } else if self.number_in("status").is_none() {
+        } else if !self.has_exited() {
             self.host.run(&format!("kill -KILL {} || true", self.pid()));
             self.wait();
         }

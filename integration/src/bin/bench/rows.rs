@@ -2,19 +2,11 @@
 
 use std::collections::BTreeMap;
 
-use fabricast_integration::cost::Job;
+use fabricast_integration::cost::{BUDGETS, Job};
 use serde::Serialize;
 
 use crate::run::{Metric, Reading};
 use crate::works::*;
-
-/// The most instructions that a message should cost.
-const BUDGETS: [(Job, f64); 4] = [
-    (Job::Publish, 150.0),
-    (Job::ReceiveBatches, 150.0),
-    (Job::ReceiveSamples, 150.0),
-    (Job::Lone, 1500.0),
-];
 
 /// Every run of each work and system.
 #[derive(Default)]
@@ -159,6 +151,9 @@ pub fn judge(readings: &Readings) -> Vec<Row> {
         let [ours, baseline] = [&ours[..], baseline].map(|it| readings.best(work, it, metric));
         rows.add(work.into(), ours, baseline, target);
     }
+    let work = "verbs: round trip, multicast";
+    let bare = readings.figure(work, "bare-verbs-multicast", P50);
+    rows.add(format!("{work}, to bare multicast"), readings.best(work, &ours, P50), bare, 1.15);
     let ucx = readings.figure("verbs: round trip, RC", "ucx-am_lat", P50);
     for work in ["verbs: round trip, multicast", "verbs: round trip, RC"] {
         rows.add(format!("{work}, to UCX"), readings.best(work, &ours, P50), ucx.clone(), 1.0);

@@ -77,10 +77,13 @@ fn run_seats(lab: &Lab, traffic: &Traffic, system: &str, duration: Duration) -> 
         Some("bare") => "floor",
         _ => "peer",
     };
-    let crowded = lab.hosts.len() > std::thread::available_parallelism()?.get();
+    // Soft-RoCE moves a stream in threads of the kernel, on its host's only processor.
+    let crowded = lab.hosts.len() > std::thread::available_parallelism()?.get()
+        || (traffic.kind == Kind::SoftRoce && traffic.role == Role::Source);
     let counts_bytes = traffic.rate.is_some() && traffic.role == Role::Source;
-    // Meeting and matching take bytes too, which a short run would magnify.
-    let duration = if counts_bytes { duration * 4 } else { duration };
+    // A short run would magnify the bytes of meeting, and the page faults of the first long messages.
+    let is_slow = traffic.kind == Kind::SoftRoce && traffic.size >= 1 << 20;
+    let duration = if counts_bytes || is_slow { duration * 4 } else { duration };
     let bytes_before = counts_bytes.then(|| senders[0].bytes_sent());
     let mut processes = Vec::new();
     for (hosts, others, role) in
@@ -135,8 +138,11 @@ fn limit(duration: Duration) -> String {
 }
 
 fn outputs(processes: &[Process<'_>], duration: Duration) -> Result<Vec<String>> {
-    // Looking at them would take a core from them.
+    // Each look takes a core from them. They have a time limit.
     std::thread::sleep(WARM_UP + duration);
+    while !processes.iter().all(Process::has_exited) {
+        std::thread::sleep(Duration::from_millis(200));
+    }
     let failed = processes.iter().filter(|it| it.wait() != 0);
     let failed: Vec<_> = failed
         .map(|it| format!("status {}: {:.999}{:.999}", it.wait(), it.output(), it.errors()))

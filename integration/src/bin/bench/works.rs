@@ -85,8 +85,13 @@ fn on_sockets(mtu: u32) -> Vec<Work> {
         ),
         work(
             "50,000 round trips a second, 1% loss",
-            Traffic { network, rate: Some(50_000.0), ..ping },
+            Traffic { network, rate: Some(50_000.0), ..ping.clone() },
             &[OURS_MULTICAST, &["aeron-multicast", "aeron-multicast-stock"]],
+        ),
+        work(
+            "50,000 round trips a second",
+            Traffic { rate: Some(50_000.0), ..ping },
+            &[&OURS_MULTICAST[..1], &FLOORS[2..]],
         ),
     ]);
     works.iter_mut().for_each(|work| work.name += &format!(", MTU {mtu}"));
@@ -98,7 +103,11 @@ fn on_verbs() -> Vec<Work> {
     let ping = Traffic { role: Role::Ping, ..of(64) };
     let paced = |receivers| Traffic { receivers, rate: Some(500.0), ..of(3000) };
     vec![
-        work("verbs: round trip, multicast", ping.clone(), &[OURS_MULTICAST, &["ib_send_lat-ud"]]),
+        work(
+            "verbs: round trip, multicast",
+            ping.clone(),
+            &[OURS_MULTICAST, &["ib_send_lat-ud", "bare-verbs-multicast"]],
+        ),
         work("verbs: round trip, RC", ping, &[OURS, &["ib_send_lat", "ucx-am_lat"]]),
         work("verbs: 64 B", of(64), &[OURS, &["ib_send_bw", "ucx-am_bw"]]),
         work("verbs: 1 MiB", of(1 << 20), &[OURS, &["ib_write_bw"]]),

@@ -1,4 +1,6 @@
-//! The benchmark's floors: bare sockets, one to one, with no protocol.
+//! The benchmark's floors: bare sockets and verbs, one to one, with no protocol.
+
+mod verbs;
 
 use std::io::{self, ErrorKind, Read, Write};
 use std::net::{Ipv4Addr, TcpListener, TcpStream, UdpSocket};
@@ -24,6 +26,7 @@ fn main() -> Result<()> {
         }
         "bare-udp" => seat.play(Udp::open(&seat, false, stream, message)?),
         "bare-multicast" => seat.play(Udp::open(&seat, true, stream, message)?),
+        "bare-verbs-multicast" => verbs::play(&seat, stream),
         other => bail!("there is no floor called {other}"),
     }
 }
@@ -33,6 +36,16 @@ fn connect(seat: &Seat) -> Result<TcpStream> {
         return Ok(TcpListener::bind((seat.address, PORT))?.accept()?.0);
     }
     wait_until(|| TcpStream::connect((seat.others[0], PORT)).ok()).context("nobody listens")
+}
+
+fn wait_for_the_other(mut stream: TcpStream) -> io::Result<()> {
+    stream.write_all(&[0])?;
+    stream.read_exact(&mut [0])
+}
+
+/// The group that a role listens on.
+fn group_of(role: Role) -> Ipv4Addr {
+    Ipv4Addr::new(239, 192, 77, role as u8)
 }
 
 /// The bytes moved, which are none if the socket was not ready.
@@ -103,18 +116,17 @@ struct Udp {
 }
 
 impl Udp {
-    fn open(seat: &Seat, multicast: bool, mut stream: TcpStream, message: Vec<u8>) -> Result<Self> {
+    fn open(seat: &Seat, multicast: bool, stream: TcpStream, message: Vec<u8>) -> Result<Self> {
         let socket = UdpSocket::bind((Ipv4Addr::UNSPECIFIED, PORT))?;
-        let group = |role: Role| Ipv4Addr::new(239, 192, 77, role as u8);
         if multicast {
-            socket.join_multicast_v4(&group(seat.plan.role), &seat.address)?;
+            socket.join_multicast_v4(&group_of(seat.plan.role), &seat.address)?;
             SockRef::from(&socket).set_multicast_if_v4(&seat.address)?;
         }
         socket.set_nonblocking(true)?;
-        // Both are ready after this.
-        stream.write_all(&[0])?;
-        stream.read_exact(&mut [0])?;
-        let to = if multicast { group(seat.plan.role.opposite()) } else { seat.others[0] };
+        // At a fixed rate, what comes while the machine stalls must fit.
+        SockRef::from(&socket).set_recv_buffer_size(4 << 20)?;
+        wait_for_the_other(stream)?;
+        let to = if multicast { group_of(seat.plan.role.opposite()) } else { seat.others[0] };
         Ok(Self { socket, to, message })
     }
 }
