@@ -67,6 +67,7 @@ fn main() -> Result<()> {
     for (number, work) in (1..).zip(&works) {
         eprintln!("{number} of {}: {}", works.len(), work.name);
         measure(work, runs, &mut runner, &mut readings)?;
+        eprint!("{}", report::readings_of(work, &readings));
     }
     let rows = rows::judge(&readings);
     println!("{}\n{}", report::all_readings(&works, &readings), report::targets(&rows));

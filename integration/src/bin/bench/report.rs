@@ -59,9 +59,14 @@ fn figures(readings: &Readings, work: &Work, metric: Metric) -> Vec<Figure> {
 }
 
 pub fn all_readings(works: &[Work], readings: &Readings) -> String {
-    let mut table =
-        "| Work | Median, and the range of the runs as a part of it |\n|---|---|\n".to_owned();
-    for (work, metric) in works.iter().flat_map(|work| METRICS.map(|metric| (work, metric))) {
+    let head = "| Work | Median, and the range of the runs as a part of it |\n|---|---|\n";
+    works.iter().fold(head.into(), |table, work| table + &readings_of(work, readings))
+}
+
+/// Rows of the table above.
+pub fn readings_of(work: &Work, readings: &Readings) -> String {
+    let mut table = String::new();
+    for metric in METRICS {
         let cell = |it: &Figure| {
             format!(
                 "{} {} ({:.0}%)",
