@@ -9,7 +9,7 @@ usage() {
 ./x demo --rdma   the same on Soft-RoCE, in four virtual machines
 ./x test          lints, each feature set, and every test
 ./x test ARGS     only `cargo test ARGS`, with the lab: ./x test --test delivery
-./x bench [ARGS]  Fabricast beside its peers, in about 50 minutes; see --help
+./x bench [ARGS]  Fabricast beside its peers, in about 40 minutes; see --help
 ./x sim SEED      replay one run of the simulator, with all that happens
 ./x sim FIRST N   run N seeds
 

@@ -99,6 +99,11 @@ impl Service {
         self.lane.cursor.offset < self.direct.end
     }
 
+    #[inline]
+    pub fn uses_its_link(&self) -> bool {
+        self.needs_its_lane() || !self.repairs.is_empty() || self.probe == Probe::Due
+    }
+
     fn target(&self) -> Target {
         self.link.map_or(Target::Local, Target::Link)
     }
@@ -134,6 +139,7 @@ impl Service {
     }
 
     /// Repairs, then new data, then a probe, which so comes after all that could answer it.
+    #[inline(never)]
     pub fn send<B: Payload>(
         &mut self,
         received: u64,

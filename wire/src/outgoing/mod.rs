@@ -242,10 +242,12 @@ impl<B: Payload> Outgoing<B> {
         let (mut floor, mut credit) = (u64::MAX, u64::MAX);
         for Member { received, service, .. } in &mut self.members {
             let Some(service) = service else { continue };
-            let requests = (self.send_buffer / 4, self.flush_to);
-            progress =
-                progress.max(service.send(*received, &self.log, &self.multicast, requests, sink));
-            needs_links |= service.needs_its_lane();
+            if service.uses_its_link() {
+                let (log, requests) = (&self.log, (self.send_buffer / 4, self.flush_to));
+                progress =
+                    progress.max(service.send(*received, log, &self.multicast, requests, sink));
+                needs_links |= service.needs_its_lane();
+            }
             if service.is_on_multicast() {
                 (floor, credit) = (floor.min(*received), credit.min(service.limit));
             }
