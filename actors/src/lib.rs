@@ -15,7 +15,8 @@ mod start;
 
 pub use engine::Engine;
 pub use handoff::{
-    Abandoned, Draft, Feed, Hub, Inbox, Notice, OutOfMemory, Outbox, Progress, Run, Stopped,
+    Abandoned, Alarm, Draft, Feed, Hub, Inbox, Notice, OutOfMemory, Outbox, Progress, Run, Singles,
+    Stopped, lock,
 };
 pub use idle::{Idle, UNWAKEABLE};
 pub use start::{Port, Setup, start};

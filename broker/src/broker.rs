@@ -3,15 +3,14 @@ use std::fmt;
 use std::net::SocketAddr;
 use std::sync::Arc;
 
-use fabricast_actors::Stopped;
-use fabricast_wire::MAX_HANDLES;
 use fabricast_wire::record::ALIGN;
+use fabricast_wire::{MAX_HANDLES, StreamId};
 
 use crate::blocking::block_on;
 use crate::runner::{self, Running};
 use crate::{
-    Config, Counters, Decode, Driver, Encode, Error, Events, Message, Name, Publisher, Subscriber,
-    Topic,
+    Config, Counters, Decode, Driver, Encode, Error, Events, Message, Name, Pattern, Publisher,
+    PublisherOptions, Replier, Requester, Responder, Subscriber, SubscriberOptions, Topic,
 };
 
 /// One node of a cluster. Clones share it.
@@ -47,27 +46,85 @@ impl Broker {
 
     /// A new publisher of `T`, or of raw bytes with `[u8]`.
     pub fn publisher<T: Encode + ?Sized>(&self, topic: &str) -> Result<Publisher<T>, Error> {
-        let topic = self.admit::<T>(topic)?;
-        let outbox =
-            self.0.hub.publisher(topic.clone(), T::tag()).map_err(|Stopped| Error::Stopped)?;
-        Ok(Publisher::new(outbox, topic, self.0.clone()))
+        self.publisher_with(topic, PublisherOptions::new())
     }
 
-    /// A new subscriber to `T`, or to raw bytes with `[u8]`.
-    pub fn subscribe<T: Decode + ?Sized>(&self, topic: &str) -> Result<Subscriber<T>, Error> {
-        let topic = self.admit::<T>(topic)?;
-        let inbox =
-            self.0.hub.subscriber(topic.clone(), T::tag()).map_err(|Stopped| Error::Stopped)?;
-        Ok(Subscriber::new(inbox, topic, self.0.clone()))
+    /// A publisher that keeps history, limits its rate or its waits, or stamps its messages.
+    pub fn publisher_with<T: Encode + ?Sized>(
+        &self,
+        topic: &str,
+        options: PublisherOptions,
+    ) -> Result<Publisher<T>, Error> {
+        self.admit::<T>()?;
+        Publisher::open(
+            &self.0,
+            (StreamId(self.0.hub.next_id()), Topic::new(topic)?),
+            T::tag(),
+            options,
+        )
     }
 
-    fn admit<T: Message + ?Sized>(&self, topic: &str) -> Result<Topic, Error> {
+    /// A new subscriber to `T`, or to raw bytes with `[u8]`. In the pattern, `*` stands for any one
+    /// word, and a last `>` for one or more.
+    pub fn subscribe<T: Decode + ?Sized>(&self, pattern: &str) -> Result<Subscriber<T>, Error> {
+        self.subscribe_with(pattern, SubscriberOptions::new())
+    }
+
+    /// A subscriber that skips, asks for history, joins a queue group, or accepts older types.
+    pub fn subscribe_with<T: Decode + ?Sized>(
+        &self,
+        pattern: &str,
+        options: SubscriberOptions<T>,
+    ) -> Result<Subscriber<T>, Error> {
+        self.admit::<T>()?;
+        Subscriber::open(&self.0, Pattern::new(pattern)?, options, identity)
+    }
+
+    /// Shows messages of any type as their bytes. It skips, and no publisher counts it or waits for it.
+    pub fn tap(&self, pattern: &str) -> Result<Subscriber<[u8]>, Error> {
+        self.subscribe_with(pattern, SubscriberOptions::tap())
+    }
+
+    /// Sends requests of type `Q` on a topic, for replies of type `A`.
+    pub fn requester<Q: Encode + ?Sized, A: Decode + ?Sized>(
+        &self,
+        topic: &str,
+    ) -> Result<Requester<Q, A>, Error> {
+        self.admit::<Q>().and(self.admit::<A>())?;
+        Requester::open(&self.0, Topic::new(topic)?)
+    }
+
+    /// Answers requests of type `Q` with replies of type `A`.
+    pub fn responder<Q: Decode + ?Sized, A: Encode + ?Sized>(
+        &self,
+        pattern: &str,
+    ) -> Result<Responder<Q, A>, Error> {
+        self.responder_with(pattern, SubscriberOptions::new())
+    }
+
+    /// A responder that joins a queue group, or accepts requests of older types.
+    pub fn responder_with<Q: Decode + ?Sized, A: Encode + ?Sized>(
+        &self,
+        pattern: &str,
+        options: SubscriberOptions<Q>,
+    ) -> Result<Responder<Q, A>, Error> {
+        self.admit::<Q>().and(self.admit::<A>())?;
+        let requests = Subscriber::open(&self.0, Pattern::new(pattern)?, options, |tag| {
+            tag.answered_by(&A::tag())
+        })?;
+        Ok(Responder { requests, replier: Replier::new(self.clone()) })
+    }
+
+    fn admit<T: Message + ?Sized>(&self) -> Result<(), Error> {
         if T::ALIGN > ALIGN {
             return Err(Error::Alignment { name: T::tag().name, align: T::ALIGN });
-        } else if Arc::strong_count(&self.0) > MAX_HANDLES {
-            return Err(Error::TooManyHandles);
         }
-        Ok(Topic::new(topic)?)
+        if Arc::strong_count(&self.0) > MAX_HANDLES { Err(Error::TooManyHandles) } else { Ok(()) }
+    }
+
+    /// The names of the other nodes. [`events`](Self::events) tells as they join and leave.
+    pub fn nodes(&self) -> Vec<Name> {
+        self.0.hub.nodes()
     }
 
     /// The events from now on. The first call also gets those since the start.

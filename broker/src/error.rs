@@ -1,8 +1,9 @@
 use std::ops::Range;
 
 use fabricast_wire::MAX_HANDLES;
+use fabricast_wire::record::MAX_KEY;
 
-use crate::{ConfigError, FabricError, InvalidName, Mismatch, Name, Origin, Topic};
+use crate::{ConfigError, FabricError, History, InvalidName, Mismatch, Name, Origin, Topic};
 
 /// A broker, a publisher or a subscriber could not be made.
 #[derive(Debug, thiserror::Error)]
@@ -17,6 +18,12 @@ pub enum Error {
     Topic(#[from] InvalidName),
     #[error("{name} is archived on a {align}-byte boundary, and messages lie on 16-byte ones")]
     Alignment { name: Name, align: usize },
+    #[error("{0}")]
+    Options(&'static str),
+    #[error(
+        "a history of {history:?} needs more than {limit} bytes; keep less, or raise `max_history_size`"
+    )]
+    HistoryTooLarge { history: History, limit: usize },
     #[error("a broker has at most {MAX_HANDLES} publishers and subscribers; drop some")]
     TooManyHandles,
     #[error("cannot start the broker's thread: {0}")]
@@ -36,9 +43,16 @@ pub enum Error {
 #[non_exhaustive]
 #[allow(missing_docs)]
 pub enum PublishError {
-    /// Only from a `try_` form. [`Publisher::audience`](crate::Publisher::audience) says who.
-    #[error("a subscriber is holding the publisher back")]
-    Full,
+    /// Only from a `try_` form. It has no node if the cause is the publisher's own rate, or if the
+    /// broker has yet to send what was published.
+    #[error("{} is holding the publisher back", by.as_deref().unwrap_or("its rate or its broker"))]
+    Full { by: Option<Name> },
+    #[error("the key has {len} bytes, and may have {MAX_KEY}")]
+    KeyTooLong { len: usize },
+    #[error(
+        "the last values of all keys would need more than {limit} bytes; use fewer keys, or raise `max_history_size`"
+    )]
+    HistoryFull { limit: usize },
     #[error("the message is larger than {limit} bytes; split it, or raise `max_message_size`")]
     TooLarge { limit: usize },
     #[error("cannot serialize the message: {0}")]
@@ -49,10 +63,14 @@ pub enum PublishError {
     Mismatch(Box<Mismatch>),
     /// These nodes subscribed, and lack some of what was published.
     #[error(
-        "topic {topic}: not everything reached {}, which stopped answering or found a message too large",
+        "topic {topic}: not everything reached {}, which stopped answering, fell behind, left its queue group or found a message too large",
         list(nodes)
     )]
     Undelivered { topic: Topic, nodes: Vec<Name> },
+    #[error("topic {topic}: not all through message {sequence} was consumed on {}", list(nodes))]
+    Stragglers { topic: Topic, sequence: u64, nodes: Vec<Name> },
+    #[error("message {sequence} has not been published, so nobody can consume it")]
+    Unpublished { sequence: u64 },
     #[error("{WOULD_DEADLOCK}")]
     WouldDeadlock,
     #[error("the broker has stopped")]
@@ -64,6 +82,24 @@ const WOULD_DEADLOCK: &str =
 
 fn list(nodes: &[Name]) -> String {
     nodes.iter().map(|node| &**node).collect::<Vec<_>>().join(", ")
+}
+
+/// A request got no reply, or fewer than there are responders.
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+#[allow(missing_docs)]
+pub enum RequestError {
+    #[error("no responders for {topic}")]
+    NoResponders { topic: Topic },
+    /// The responders may yet act on the request.
+    #[error("the request on {topic} timed out, with {replies} of {responders} replies")]
+    TimedOut { topic: Topic, replies: usize, responders: usize },
+    /// The request was not sent. With `Mismatch`, the only subscribers have other types.
+    #[error(transparent)]
+    Publish(#[from] PublishError),
+    /// A reply was invalid, or none can come.
+    #[error(transparent)]
+    Reply(#[from] RecvError),
 }
 
 /// What a subscriber found in place of a message. It can go on receiving after any but `Stopped`.
@@ -85,8 +121,8 @@ pub enum RecvError {
     Stopped,
 }
 
-/// Messages that will never come: the publisher dropped them while this node was evicted, or they
-/// are larger than this node's `max_message_size`.
+/// Messages that will never come: the subscriber skipped them, was overtaken or evicted, or they
+/// are larger than its node's `max_message_size`.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 #[error(
     "gap in {}: messages {} to {} from {} were missed",

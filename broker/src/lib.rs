@@ -35,6 +35,7 @@ mod error;
 mod events;
 mod message;
 mod publisher;
+mod request;
 mod runner;
 #[allow(unsafe_code)]
 mod sample;
@@ -46,17 +47,18 @@ pub use blocking::block_for;
 pub use broker::Broker;
 pub use config::{Config, ConfigBuilder, ConfigError, Fabric};
 pub use driver::Driver;
-pub use error::{Error, Gap, InvalidMessage, PublishError, PublisherLost, RecvError};
+pub use error::{Error, Gap, InvalidMessage, PublishError, PublisherLost, RecvError, RequestError};
 pub use events::Events;
 pub use fabricast_actors::Idle;
 pub use fabricast_derive::Schema;
 pub use fabricast_fabric::Error as FabricError;
 pub use fabricast_wire::{
-    Audience, Counters, Description, Event, Fault, InvalidName, Mismatch, Name, Origin, Refusal,
-    Resource, Route, Routing, Schema, Topic, TypeTag,
+    Audience, Counters, Description, Difference, Event, Fault, History, InvalidName, Mismatch,
+    Name, Origin, Pattern, Refusal, Resource, Route, Routing, Schema, Topic, TypeTag,
 };
 pub use message::{Decode, Encode, MAX_DEPTH, Message};
-pub use publisher::{Loan, Publisher};
+pub use publisher::{Loan, Publisher, PublisherOptions};
+pub use request::{Replier, Replies, Requester, Responder};
 pub use rkyv;
 pub use sample::Sample;
-pub use subscriber::{Batch, Subscriber};
+pub use subscriber::{Batch, Subscriber, SubscriberOptions};

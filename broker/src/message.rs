@@ -2,6 +2,7 @@
 
 use std::num::NonZeroUsize;
 
+use fabricast_wire::record;
 use rkyv::api::high::{HighSerializer, HighValidator};
 use rkyv::bytecheck::CheckBytes;
 use rkyv::rancor::{BoxedError, Failure, Source};
@@ -41,15 +42,16 @@ pub trait Encode: Message {
 
 /// A message that can be validated, as any derived archive can.
 pub trait Decode: Message {
+    /// It is given a whole record, without its padding.
     #[doc(hidden)]
-    fn validate(bytes: &[u8]) -> Result<&Self::Archived, BoxedError>;
+    fn validate(record: &[u8]) -> Result<&Self::Archived, BoxedError>;
 }
 
 impl Message for [u8] {
     const ALIGN: usize = 1;
 
     fn tag() -> TypeTag {
-        TypeTag::new("raw bytes", "")
+        TypeTag::new("raw bytes", "", "")
     }
 }
 
@@ -62,8 +64,8 @@ impl Encode for [u8] {
 
 impl Decode for [u8] {
     #[inline]
-    fn validate(bytes: &[u8]) -> Result<&[u8], BoxedError> {
-        Ok(bytes)
+    fn validate(record: &[u8]) -> Result<&[u8], BoxedError> {
+        Ok(record::message_of(record))
     }
 }
 
@@ -76,8 +78,11 @@ impl<T: Archive + Schema> Message for T {
         let order = rkyv::to_bytes::<BoxedError>(&word).map(|bytes| bytes[0]).unwrap_or_default();
         let format = (order, align_of_val(&word), size_of::<rkyv::primitive::ArchivedUsize>());
         let layout = (size_of::<<T as Archive>::Archived>(), Self::ALIGN);
-        let description = format!("{format:?}{layout:?}{}", Description::of::<T>());
-        TypeTag::new(std::any::type_name::<T>(), &description)
+        TypeTag::new(
+            std::any::type_name::<T>(),
+            &format!("{format:?}{layout:?}"),
+            &Description::of::<T>(),
+        )
     }
 }
 
@@ -97,11 +102,17 @@ impl<T: Archive + Schema> Decode for T
 where
     <T as Archive>::Archived: Checked<Failure> + Checked<BoxedError>,
 {
-    #[inline]
-    fn validate(bytes: &[u8]) -> Result<&<T as Archive>::Archived, BoxedError> {
-        // A check that gives no reasons is much shorter.
-        access(bytes).or_else(|Failure| access_with_reason(bytes))
+    #[inline(always)]
+    fn validate(record: &[u8]) -> Result<&<T as Archive>::Archived, BoxedError> {
+        // An archive is read from its end, so a label before it is not in the way.
+        check(&record[record::HEADER..])
     }
+}
+
+#[inline]
+fn check<T: Checked<Failure> + Checked<BoxedError>>(bytes: &[u8]) -> Result<&T, BoxedError> {
+    // A check that gives no reasons is much shorter.
+    access(bytes).or_else(|Failure| access_with_reason(bytes))
 }
 
 #[doc(hidden)]

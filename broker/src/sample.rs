@@ -4,13 +4,17 @@ use std::fmt;
 use std::marker::PhantomData;
 use std::ops::{Deref, Range};
 use std::sync::Arc;
+use std::time::{Duration, SystemTime};
 
 use fabricast_actors::Feed;
 use fabricast_fabric::memory::{Bytes, Payload};
+use fabricast_wire::record::{self, Label};
+use fabricast_wire::{Part, REPAIRED};
 use rkyv::api::high::HighDeserializer;
 use rkyv::rancor::BoxedError;
 
-use crate::{Decode, Name, Origin, Topic};
+use crate::subscriber::invalid;
+use crate::{Decode, Name, Origin, RecvError, Topic};
 
 /// How a message looks in place.
 pub trait View {
@@ -18,17 +22,17 @@ pub trait View {
     type Archived: ?Sized;
 
     /// # Safety
-    /// `Decode::validate` has passed these same bytes.
+    /// `Decode::validate` has passed this same record.
     #[doc(hidden)]
-    unsafe fn view(bytes: &[u8]) -> &Self::Archived;
+    unsafe fn view(record: &[u8]) -> &Self::Archived;
 }
 
 impl View for [u8] {
     type Archived = [u8];
 
     #[inline]
-    unsafe fn view(bytes: &[u8]) -> &[u8] {
-        bytes
+    unsafe fn view(record: &[u8]) -> &[u8] {
+        record::message_of(record)
     }
 }
 
@@ -36,9 +40,9 @@ impl<T: rkyv::Archive> View for T {
     type Archived = T::Archived;
 
     #[inline]
-    unsafe fn view(bytes: &[u8]) -> &T::Archived {
-        // SAFETY: the caller's promise.
-        unsafe { rkyv::access_unchecked(bytes) }
+    unsafe fn view(record: &[u8]) -> &T::Archived {
+        // SAFETY: the caller's promise. The root of an archive lies at its end.
+        unsafe { &*record.as_ptr_range().end.cast::<T::Archived>().sub(1) }
     }
 }
 
@@ -47,7 +51,8 @@ impl<T: rkyv::Archive> View for T {
 /// It stays readable whatever happens to the broker or the device. It holds its whole buffer, of
 /// up to 256 KiB, so [`deserialize`](Self::deserialize) or copy what you keep for long.
 pub struct Sample<T: ?Sized> {
-    bytes: Bytes,
+    /// Without its padding.
+    record: Bytes,
     feed: Arc<Feed>,
     sequence: u64,
     message: PhantomData<fn(&T) -> &T>,
@@ -62,7 +67,15 @@ impl<T: Decode + ?Sized> Sample<T> {
         sequence: u64,
     ) -> Result<Self, BoxedError> {
         T::validate(&records[place.clone()])?;
-        Ok(Self { bytes: records.slice(place), feed: feed.clone(), sequence, message: PhantomData })
+        Ok(Self { record: records.slice(place), feed: feed.clone(), sequence, message: PhantomData })
+    }
+}
+
+impl Sample<[u8]> {
+    pub(crate) fn into_typed<T: Decode + ?Sized>(self) -> Result<Sample<T>, RecvError> {
+        let Self { record, feed, sequence, .. } = self;
+        T::validate(&record).map_err(|error| invalid(&feed, sequence, &error))?;
+        Ok(Sample { record, feed, sequence, message: PhantomData })
     }
 }
 
@@ -84,12 +97,32 @@ impl<T: ?Sized> Sample<T> {
 
     /// Each publisher numbers its messages from 0.
     pub fn sequence(&self) -> u64 {
-        self.sequence
+        self.sequence & !REPAIRED
+    }
+
+    /// What it was published with. It is empty if there was none.
+    pub fn key(&self) -> &[u8] {
+        Label::of(&self.record).unwrap_or_default().key
+    }
+
+    /// When it was published, by the publisher's clock, if that has timestamps on.
+    pub fn sent_at(&self) -> Option<SystemTime> {
+        SystemTime::UNIX_EPOCH.checked_add(Duration::from_nanos(Label::of(&self.record)?.time?))
+    }
+
+    /// Whether it was published before the subscriber was matched.
+    pub fn is_history(&self) -> bool {
+        self.feed.part == Part::History
+    }
+
+    /// Whether some of it was lost on its way, or held up by a fault, and came as a repair.
+    pub fn is_repaired(&self) -> bool {
+        self.sequence & REPAIRED != 0 && !self.is_history()
     }
 
     /// The message as it was sent.
     pub fn as_bytes(&self) -> &[u8] {
-        &self.bytes
+        record::message_of(&self.record)
     }
 }
 
@@ -108,14 +141,14 @@ impl<T: View + ?Sized> Deref for Sample<T> {
 
     #[inline]
     fn deref(&self) -> &T::Archived {
-        // SAFETY: `new` validated the bytes, which neither move nor change while they are held.
-        unsafe { T::view(&self.bytes) }
+        // SAFETY: `new` or `into_typed` validated the record, which neither moves nor changes.
+        unsafe { T::view(&self.record) }
     }
 }
 
 impl<T: ?Sized> Clone for Sample<T> {
     fn clone(&self) -> Self {
-        Self { bytes: self.bytes.clone(), feed: self.feed.clone(), ..*self }
+        Self { record: self.record.clone(), feed: self.feed.clone(), ..*self }
     }
 }
 
@@ -123,6 +156,6 @@ impl<T: ?Sized> fmt::Debug for Sample<T> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let mut sample = f.debug_struct("Sample");
         sample.field("topic", self.topic()).field("publisher", self.publisher());
-        sample.field("sequence", &self.sequence).field("size", &self.bytes).finish()
+        sample.field("sequence", &self.sequence()).field("size", &self.as_bytes().len()).finish()
     }
 }

@@ -1,8 +1,11 @@
 //! The `fabricast` command.
 
 mod bench;
+mod folder;
 mod options;
+mod progress;
 mod publish;
+mod request;
 mod signals;
 mod subscribe;
 
@@ -30,6 +33,7 @@ const EXAMPLES: &str = "\
 Examples:
   fabricast sub logs.web
   tail -f access.log | fabricast pub logs.web --wait-for 1
+  fabricast tap 'logs.>'
   fabricast --bind 10.0.0.5 sub logs.web     (to hear other hosts)
 
 Exit status: 0 on success, 1 on an error, 2 on bad usage, 3 after a gap,
@@ -41,6 +45,12 @@ enum Command {
     Pub(publish::Options),
     /// Print each message as a line; events and gaps go to standard error
     Sub(subscribe::Options),
+    /// Show the topic, publisher, sequence and type of messages, without slowing anyone
+    Tap(subscribe::Selection),
+    /// Send a request, and print the reply
+    Request(request::Request),
+    /// Answer each request with its own text, until a signal
+    Reply(request::Reply),
     /// Measure round trips and rates, on this host or between hosts
     #[command(subcommand, after_help = bench::EXAMPLES)]
     Bench(bench::Command),
@@ -69,6 +79,15 @@ fn run(Arguments { command, node }: Arguments) -> Result<ExitCode> {
         }
         Command::Sub(options) => {
             with_broker(node.config().build()?, true, |broker| subscribe::run(broker, &options))
+        }
+        Command::Tap(options) => {
+            with_broker(node.config().build()?, true, |it| subscribe::tap(it, &options))
+        }
+        Command::Request(options) => {
+            with_broker(node.config().build()?, false, |it| request::request(it, &options))
+        }
+        Command::Reply(options) => {
+            with_broker(node.config().build()?, true, |it| request::reply(it, &options))
         }
         Command::Bench(command) => bench::run(command, node.config()),
     }

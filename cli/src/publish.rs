@@ -1,17 +1,18 @@
 //! `fabricast pub`.
 
+use std::fs::File;
 use std::io::{BufRead, BufReader, Read};
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Path, PathBuf};
 use std::process::ExitCode;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use clap::Args;
-use fabricast::{Broker, Publisher, block_for};
+use fabricast::{Broker, History, PublishError, Publisher, PublisherOptions, block_for};
 
-use crate::tell;
+use crate::{progress, tell};
 
-/// After a longer delay the pace starts afresh, so that no burst makes up for it.
-const LONGEST_CATCH_UP: Duration = Duration::from_millis(20);
 const SILENT_WAIT: Duration = Duration::from_secs(3);
 
 #[derive(Args)]
@@ -24,6 +25,15 @@ pub struct Options {
     /// Publish no more than this many lines a second
     #[arg(long, value_name = "PER_SECOND", value_parser = parse_rate)]
     rate: Option<f64>,
+    /// Keep the last N messages for subscribers that come late, for as long as this command runs
+    #[arg(long, value_name = "N")]
+    history: Option<u64>,
+    /// Publish this file as one message, in place of standard input; may be repeated
+    #[arg(long, value_name = "PATH")]
+    file: Vec<PathBuf>,
+    /// After the last message, go on serving the history until a signal
+    #[arg(long, requires = "history")]
+    stay: bool,
 }
 
 pub fn parse_rate(text: &str) -> Result<f64, &'static str> {
@@ -31,32 +41,32 @@ pub fn parse_rate(text: &str) -> Result<f64, &'static str> {
     rate.ok_or("it must be a number from 0.001 to 1000000000")
 }
 
-struct Pace {
-    interval: f64,
-    start: Instant,
-    count: u64,
-}
-
-impl Pace {
-    fn wait(&mut self) {
-        let due = self.start + Duration::from_secs_f64(self.interval * self.count as f64);
-        let now = Instant::now();
-        if now > due + LONGEST_CATCH_UP {
-            (self.start, self.count) = (now, 0);
-        } else if now < due {
-            std::thread::sleep(due - now);
-        }
-        self.count += 1;
-    }
-}
-
 pub fn run(broker: &Broker, options: &Options, longest: usize) -> Result<ExitCode> {
-    let mut publisher = broker.publisher::<[u8]>(&options.topic)?;
+    let history = options.history.map(History::Messages);
+    let terms = history.into_iter().fold(PublisherOptions::new(), PublisherOptions::history);
+    let terms = options.rate.into_iter().fold(terms, PublisherOptions::messages_per_second);
+    let mut publisher = broker.publisher_with::<[u8]>(&options.topic, terms)?;
+    // A mistyped name should not have to wait for subscribers.
+    options
+        .file
+        .iter()
+        .try_for_each(|path| check_file(path, longest).with_context(|| format!("{path:?}")))?;
     match options.wait_for {
         Some(count) => wait_for(&mut publisher, count)?,
         None => drop(block_for(Duration::MAX, broker.discovered())),
     }
-    let copied = publish_lines(&mut publisher, options.rate, longest);
+    let copied = match &options.file[..] {
+        [] => publish_lines(&mut publisher, longest),
+        paths => paths.iter().try_for_each(|path| {
+            publish_file(&mut publisher, path, longest).with_context(|| format!("{path:?}"))
+        }),
+    };
+    if options.stay && copied.is_ok() {
+        publisher.flush_blocking()?;
+        let mut until_the_end = broker.events();
+        while until_the_end.recv_blocking().is_some() {}
+        return Ok(ExitCode::SUCCESS);
+    }
     // What came before a bad line still reaches everyone.
     let closed = publisher.close_blocking();
     copied?;
@@ -72,9 +82,29 @@ fn wait_for(publisher: &mut Publisher<[u8]>, count: usize) -> Result<()> {
     Ok(publisher.wait_for_subscribers_blocking(count)?)
 }
 
-fn publish_lines(publisher: &mut Publisher<[u8]>, rate: Option<f64>, longest: usize) -> Result<()> {
+fn check_file(path: &Path, longest: usize) -> Result<()> {
+    let file = path.metadata()?;
+    ensure!(!file.is_dir(), "it is a directory");
+    ensure!(file.len() <= longest as u64, PublishError::TooLarge { limit: longest });
+    Ok(())
+}
+
+/// Its name is the message's key.
+fn publish_file(publisher: &mut Publisher<[u8]>, path: &Path, longest: usize) -> Result<()> {
+    let mut message = Vec::new();
+    File::open(path)?.take(longest as u64 + 1).read_to_end(&mut message)?;
+    publisher.publish_keyed_blocking(path.file_name().unwrap_or_default().as_bytes(), &message)?;
+    let size = message.len() as u64;
+    drop(message);
+    let bar = progress::bar(size);
+    while block_for(progress::REDRAW, publisher.flush()).transpose()?.is_none() {
+        bar.set_position(size.saturating_sub(publisher.unacknowledged()));
+    }
+    Ok(())
+}
+
+fn publish_lines(publisher: &mut Publisher<[u8]>, longest: usize) -> Result<()> {
     let mut input = BufReader::with_capacity(256 << 10, std::io::stdin().lock());
-    let mut pace = rate.map(|rate| Pace { interval: 1.0 / rate, start: Instant::now(), count: 0 });
     let mut line = Vec::new();
     for number in 1u64.. {
         line.clear();
@@ -82,7 +112,6 @@ fn publish_lines(publisher: &mut Publisher<[u8]>, rate: Option<f64>, longest: us
         if read.context("cannot read standard input")? == 0 {
             break;
         }
-        pace.iter_mut().for_each(Pace::wait);
         let message = line.strip_suffix(b"\n").unwrap_or(&line);
         publisher.publish_blocking(message).with_context(|| format!("line {number}"))?;
     }

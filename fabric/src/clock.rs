@@ -10,7 +10,14 @@ use crate::Time;
 pub trait Clock {
     fn now(&self) -> Time;
     fn alarm(&self) -> Box<dyn Alarm>;
+
+    /// The same time, for other threads.
+    fn shared(&self) -> SharedClock {
+        Box::new(|| SystemClock.now())
+    }
 }
+
+pub type SharedClock = Box<dyn Fn() -> Time + Send + Sync>;
 
 /// A timer that can be moved without allocating.
 pub trait Alarm {

@@ -23,7 +23,7 @@ mod verbs;
 use std::net::IpAddr;
 use std::rc::Rc;
 
-pub use clock::{Alarm, Clock, SystemClock};
+pub use clock::{Alarm, Clock, SharedClock, SystemClock};
 pub use error::{Error, Result};
 pub use event::{Completion, Event, EventKind, Token};
 pub use fabricast_wire::{Fault, Membership, RemoteBytes, Time};

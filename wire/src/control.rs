@@ -11,11 +11,11 @@ use zerocopy::IntoBytes;
 use crate::frame::{FRAME_HEADER, FrameHeader, MAX_OFFSET, Malformed, is_offset};
 use crate::id::Position;
 use crate::record::ALIGN;
-use crate::{Name, NodeId, RemoteBytes, StreamId, SubscriptionId, Topic, TypeTag};
+use crate::{
+    Interest, MAX_OLDER_TYPES, Name, NodeId, RemoteBytes, StreamId, SubscriptionId, Topic, TypeTag,
+};
 
-/// Above the longest message: a topic, a name and a few numbers.
-pub const MAX_FRAME: usize = 656;
-const VARIANTS: u32 = 23;
+const VARIANTS: u32 = 27;
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Control {
@@ -49,35 +49,46 @@ pub enum Control {
 
     Subscribe {
         subscription: SubscriptionId,
-        topic: Topic,
-        tag: TypeTag,
+        interest: Box<Interest>,
     },
     Unsubscribe {
         subscription: SubscriptionId,
     },
     /// Subscriptions not named on this link so far are gone.
     AllSubscribed,
-    Offer {
-        stream: StreamId,
-        subscription: SubscriptionId,
-        start: Position,
-    },
+    Offer(Box<Offer>),
     Mismatch {
         subscription: SubscriptionId,
-        published: TypeTag,
+        topic: Topic,
+        published: Box<TypeTag>,
     },
     /// Streams not offered on this link so far are gone.
     AllOffered,
-    Accept {
-        subscription: SubscriptionId,
-        status: Status,
-        uptake: Uptake,
-    },
-    /// The publisher has forgotten the stream.
-    Withdraw {
+    Accept(Box<Accept>),
+    /// The node will not read this side stream.
+    Decline {
         stream: StreamId,
     },
+    /// The publisher has forgotten the stream. If it was closed, that is where it ended.
+    Withdraw {
+        stream: StreamId,
+        end: Option<Position>,
+    },
 
+    /// The node is sent no more until it accepts the stream again, once it has room.
+    Lapsed {
+        stream: StreamId,
+    },
+    /// Say how far subscribers have taken the stream, whenever that changes, up to `until`.
+    AskTaken {
+        stream: StreamId,
+        until: u64,
+    },
+    /// The next sequence to be taken or, of a queue member's share, how many have been.
+    Taken {
+        stream: StreamId,
+        taken: u64,
+    },
     Status(Status),
     Repair {
         stream: StreamId,
@@ -106,9 +117,46 @@ pub enum Control {
         stream: StreamId,
         offset: u64,
         at: RemoteBytes,
+        is_repair: bool,
     },
     /// One for each `Exposed`, in the same order.
     WasRead,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Offer {
+    pub stream: StreamId,
+    pub subscription: SubscriptionId,
+    pub start: Position,
+    pub topic: Topic,
+    pub type_name: Name,
+    pub fingerprint: u64,
+    pub content: Content,
+}
+
+/// A side stream carries some of another's messages, under their own sequences, to one subscriber.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub enum Content {
+    /// With the first sequence of the history that may be asked for.
+    Live {
+        history: Option<u64>,
+    },
+    History {
+        of: StreamId,
+    },
+    /// What one member of a queue group is dealt.
+    Share {
+        of: StreamId,
+    },
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Accept {
+    pub subscription: SubscriptionId,
+    pub status: Status,
+    pub uptake: Uptake,
+    /// Asks for history, up to where the subscriber starts.
+    pub history_until: Option<Position>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
@@ -121,6 +169,16 @@ pub struct Status {
     /// The end of the last message that the node could not take, or 0.
     pub skipped: u64,
     pub answers_probe: bool,
+}
+
+impl Status {
+    fn is_sound(&self) -> bool {
+        is_offset(self.received) && self.limit < MAX_OFFSET
+    }
+}
+
+fn is_position(position: &Position) -> bool {
+    is_offset(position.offset) && position.sequence <= position.offset
 }
 
 /// What a node knew of a stream when it was offered.
@@ -142,22 +200,26 @@ pub enum PathState {
 }
 
 impl Control {
-    /// Gives a whole frame, padded, at the start of `zeros`, which has at least [`MAX_FRAME`] bytes.
-    pub fn write<'a>(&self, zeros: &'a mut [u8]) -> &'a [u8] {
-        let (header, body) = zeros.split_at_mut(FRAME_HEADER);
-        let len = postcard::to_slice(self, body).expect("names have a bounded length").len();
-        header.copy_from_slice(FrameHeader::control(len).as_bytes());
-        &zeros[..(FRAME_HEADER + len).next_multiple_of(ALIGN)]
+    /// Makes `frame` a whole frame, padded.
+    pub fn write(&self, frame: &mut Vec<u8>) {
+        frame.resize(FRAME_HEADER, 0);
+        *frame = postcard::to_extend(self, std::mem::take(frame)).expect("a vector grows");
+        let header = FrameHeader::control(frame.len() - FRAME_HEADER);
+        frame[..FRAME_HEADER].copy_from_slice(header.as_bytes());
+        frame.resize(frame.len().next_multiple_of(ALIGN), 0);
     }
 
     fn is_sound(&self) -> bool {
         match self {
-            Self::Offer { start: position, .. } | Self::Gone { resume: position, .. } => {
-                is_offset(position.offset) && position.sequence <= position.offset
+            Self::Subscribe { interest, .. } => {
+                interest.tag.is_sound() && interest.older.len() <= MAX_OLDER_TYPES
             }
-            Self::Accept { status, .. } | Self::Status(status) => {
-                is_offset(status.received) && status.limit < MAX_OFFSET
-            }
+            Self::Mismatch { published, .. } => published.is_sound(),
+            Self::Offer(offer) => is_position(&offer.start),
+            Self::Gone { resume, .. } => is_position(resume),
+            Self::Withdraw { end, .. } => end.iter().all(is_position),
+            Self::Accept(accept) => accept.status.is_sound(),
+            Self::Status(status) => status.is_sound(),
             Self::Repair { start, end, .. } => is_offset(*start) && is_offset(*end),
             Self::Exposed { offset, at, .. } => {
                 is_offset(*offset) && at.len > 0 && is_offset(at.len.into())
@@ -184,14 +246,23 @@ mod tests {
     use super::*;
 
     fn body(control: &Control) -> Vec<u8> {
-        control.write(&mut [0; MAX_FRAME])[FRAME_HEADER..].to_vec()
+        let mut frame = Vec::new();
+        control.write(&mut frame);
+        frame.split_off(FRAME_HEADER)
     }
 
     #[test]
-    fn the_longest_message_fits() {
-        let tag = TypeTag { name: Name::lossy(&"t".repeat(999)), fingerprint: u64::MAX };
-        let topic = Topic::new(&"q".repeat(255)).unwrap();
-        let control = Control::Subscribe { subscription: SubscriptionId(u64::MAX), topic, tag };
+    fn the_longest_message_fits_the_smallest_packet() {
+        let long = "t".repeat(99_999);
+        let interest = Box::new(Interest {
+            pattern: crate::Pattern::new(&long[..255]).unwrap(),
+            tag: TypeTag::new(&long, "", &long),
+            older: [u64::MAX; MAX_OLDER_TYPES].into(),
+            role: crate::Role::Queue(Name::lossy(&long)),
+            wants_history: true,
+        });
+        let control = Control::Subscribe { subscription: SubscriptionId(u64::MAX), interest };
+        assert!(body(&control).len() < 15 << 10);
         assert_eq!(Control::read(&body(&control)), Ok(Some(control)));
     }
 

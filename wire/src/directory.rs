@@ -1,16 +1,11 @@
-//! Who publishes here, and who subscribes anywhere, by topic.
+//! Who publishes here, and who subscribes anywhere.
 
 use std::collections::{BTreeMap, BTreeSet};
 
 use rustc_hash::FxHashMap;
 
-use crate::{MAX_HANDLES, NodeId, StreamId, SubscriptionId, Topic, TypeTag};
-
-#[derive(Clone, Debug)]
-pub struct Interest {
-    pub topic: Topic,
-    pub tag: TypeTag,
-}
+use crate::name::Shape;
+use crate::{Interest, MAX_HANDLES, NodeId, Pattern, StreamId, SubscriptionId, Topic};
 
 #[derive(Default)]
 struct Subscriptions {
@@ -19,26 +14,24 @@ struct Subscriptions {
     doubted: BTreeSet<SubscriptionId>,
 }
 
-#[derive(Default)]
-struct Parties {
-    publishers: Vec<StreamId>,
-    subscribers: Vec<(NodeId, SubscriptionId)>,
-}
-
-/// Topics come from the network, so they get the keyed hasher. Nothing iterates over them.
+/// A new topic costs one lookup for each shape of pattern, and a new pattern one look at each topic
+/// that starts as it does.
 #[derive(Default)]
 pub struct Directory {
     nodes: FxHashMap<NodeId, Subscriptions>,
-    topics: std::collections::HashMap<Topic, Parties>,
+    publishers: BTreeSet<(Topic, StreamId)>,
+    subscribers: BTreeSet<(Pattern, NodeId, SubscriptionId)>,
+    /// With how many subscribers have each.
+    shapes: BTreeMap<Shape, usize>,
 }
 
 impl Directory {
     pub fn add_publisher(&mut self, topic: &Topic, stream: StreamId) {
-        self.topics.entry(topic.clone()).or_default().publishers.push(stream);
+        self.publishers.insert((topic.clone(), stream));
     }
 
     pub fn remove_publisher(&mut self, topic: &Topic, stream: StreamId) {
-        self.edit(topic, |parties| parties.publishers.retain(|each| *each != stream));
+        self.publishers.remove(&(topic.clone(), stream));
     }
 
     /// False if the node has too many.
@@ -49,7 +42,8 @@ impl Directory {
             if known.interests.len() - known.doubted.len() >= MAX_HANDLES {
                 return false;
             }
-            self.topics.entry(interest.topic.clone()).or_default().subscribers.push((node, id));
+            self.subscribers.insert((interest.pattern.clone(), node, id));
+            *self.shapes.entry(interest.pattern.shape()).or_default() += 1;
             known.interests.insert(id, interest);
         }
         true
@@ -62,18 +56,12 @@ impl Directory {
         if known.interests.is_empty() {
             self.nodes.remove(&node);
         }
-        self.edit(&interest.topic, |parties| {
-            parties.subscribers.retain(|each| *each != (node, id))
-        });
-        Some(interest)
-    }
-
-    fn edit(&mut self, topic: &Topic, edit: impl FnOnce(&mut Parties)) {
-        let Some(parties) = self.topics.get_mut(topic) else { return };
-        edit(parties);
-        if parties.publishers.is_empty() && parties.subscribers.is_empty() {
-            self.topics.remove(topic);
+        self.subscribers.remove(&(interest.pattern.clone(), node, id));
+        let shape = interest.pattern.shape();
+        if *self.shapes.entry(shape).and_modify(|count| *count -= 1).or_default() == 0 {
+            self.shapes.remove(&shape);
         }
+        Some(interest)
     }
 
     /// Marks all of a node's subscriptions, until each is named again.
@@ -97,14 +85,24 @@ impl Directory {
 
     /// The streams on topics that the node subscribes to.
     pub fn streams_for(&self, node: NodeId) -> BTreeSet<StreamId> {
-        self.interests(node).flat_map(|(_, interest)| self.publishers(&interest.topic)).collect()
+        self.interests(node).flat_map(|(_, interest)| self.publishers(&interest.pattern)).collect()
     }
 
-    pub fn publishers(&self, topic: &Topic) -> Vec<StreamId> {
-        self.topics.get(topic).map_or(Vec::new(), |parties| parties.publishers.clone())
+    pub fn publishers(&self, pattern: &Pattern) -> Vec<StreamId> {
+        let (prefix, is_exact) = (pattern.prefix(), pattern.is_exact());
+        let later = self.publishers.range((prefix.clone(), StreamId(0))..);
+        let near = later.take_while(|(topic, _)| {
+            topic.starts_with(&*prefix) && (!is_exact || topic.len() == prefix.len())
+        });
+        near.filter(|(topic, _)| pattern.matches(topic)).map(|(_, stream)| *stream).collect()
     }
 
     pub fn subscribers(&self, topic: &Topic) -> Vec<(NodeId, SubscriptionId)> {
-        self.topics.get(topic).map_or(Vec::new(), |parties| parties.subscribers.clone())
+        let patterns = self.shapes.keys().filter_map(|shape| shape.pattern_for(topic));
+        let found = patterns.flat_map(|pattern| {
+            let later = self.subscribers.range((pattern.clone(), NodeId(0), SubscriptionId(0))..);
+            later.take_while(move |(each, ..)| *each == pattern)
+        });
+        found.map(|&(_, node, id)| (node, id)).collect()
     }
 }

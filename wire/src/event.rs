@@ -4,7 +4,7 @@ use std::fmt;
 use std::net::{Ipv4Addr, SocketAddr};
 use std::time::Duration;
 
-use crate::{Name, Refusal, Topic, TypeTag};
+use crate::{Difference, Name, Refusal, Topic, TypeTag};
 
 /// Something that happened to the broker or the cluster.
 #[derive(Clone, Debug, PartialEq)]
@@ -20,6 +20,8 @@ pub enum Event {
     Refused { address: SocketAddr, reason: Refusal },
     /// A publisher and a subscriber, one of them here, have different types.
     Mismatch(Mismatch),
+    /// A node held a publisher here back for its `max_hold`, and is not waited for until it catches up.
+    Overtaken { node: Name, topic: Topic },
     /// A node is now sent this node's topics on `group` by another route.
     RouteChanged { node: Name, group: Ipv4Addr, route: Route },
     /// Something broke. The broker is mending it, and no message is lost meanwhile.
@@ -50,6 +52,9 @@ impl fmt::Display for Event {
             Self::PeerEvicted { node } => write!(f, "{node} stopped answering and was evicted"),
             Self::Refused { address, reason } => write!(f, "cannot join {address}: {reason}"),
             Self::Mismatch(mismatch) => mismatch.fmt(f),
+            Self::Overtaken { node, topic } => {
+                write!(f, "{node} held {topic} back for too long, and may miss messages")
+            }
             Self::RouteChanged { node, group, route: Route::Multicast } => {
                 write!(f, "{node} hears group {group} and is served by multicast")
             }
@@ -68,8 +73,8 @@ impl fmt::Display for Event {
 /// A publisher and a subscriber of one topic have different types. Nothing passes between them.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 #[error(
-    "topic {topic}: {publisher} publishes {published}, but {subscriber} subscribes to {subscribed}; \
-     build both from the same definition"
+    "topic {topic}: {publisher} publishes {published}, but {subscriber} subscribes to {subscribed}; {}",
+    self.advice()
 )]
 #[non_exhaustive]
 pub struct Mismatch {
@@ -78,6 +83,17 @@ pub struct Mismatch {
     pub published: TypeTag,
     pub subscriber: Name,
     pub subscribed: TypeTag,
+}
+
+impl Mismatch {
+    /// The first field that differs, where both types have fields.
+    pub fn difference(&self) -> Option<Difference> {
+        self.published.first_difference(&self.subscribed)
+    }
+
+    fn advice(&self) -> String {
+        self.difference().map_or("give both the same type".into(), |it| it.to_string())
+    }
 }
 
 /// How messages reach a node.
@@ -157,16 +173,30 @@ pub enum Fault {
     Panic,
 }
 
-/// A node that subscribes to a publisher.
+/// A node that subscribes to a publisher, or one member of a queue group. Taps are left out.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Audience {
     pub node: Name,
     /// Its subscribers that have confirmed the match.
     pub subscribers: usize,
+    pub queue: Option<Name>,
     pub route: Route,
-    /// Bytes published that it has not acknowledged. The node with most holds the publisher back.
+    /// Bytes published that it has not acknowledged.
     pub behind: u64,
+    /// Whether all its subscribers skip.
+    pub skips: bool,
+    /// Whether it held the publisher back for `max_hold`, and has not caught up since.
+    pub is_overtaken: bool,
+    /// It is known to have consumed what it is owed before this sequence. It says so only when asked.
+    pub(crate) taken: u64,
+}
+
+impl Audience {
+    #[doc(hidden)]
+    pub fn has_consumed(&self, sequence: u64) -> bool {
+        self.skips || self.taken > sequence
+    }
 }
 
 /// Totals since the broker started. Bytes are those of records, without packet headers.
@@ -176,6 +206,7 @@ pub struct Counters {
     pub bytes_sent_by_multicast: u64,
     /// To other nodes, without repairs.
     pub bytes_sent_by_link: u64,
+    /// With history, and what nodes are sent to catch up after a fault.
     pub bytes_sent_as_repair: u64,
     /// Holes that this node asked to have repaired.
     pub repairs_asked: u64,

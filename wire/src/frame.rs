@@ -21,6 +21,8 @@ const CONTROL: u8 = 2;
 pub(crate) const ACKNOWLEDGE: u8 = 1;
 /// On a link: all before this offset has been sent, so ask again for what is missing.
 pub(crate) const PROBE: u8 = 2;
+/// On a link: the slice did not reach the node when it was new.
+pub(crate) const REPAIR: u8 = 4;
 
 pub(crate) fn cluster_hash(cluster: &Name) -> u64 {
     xxhash_rust::xxh3::xxh3_64(cluster.as_bytes())

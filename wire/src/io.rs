@@ -6,7 +6,8 @@ use std::ops::{Deref, DerefMut, Range, RangeInclusive};
 use serde::{Deserialize, Serialize};
 
 use crate::{
-    Event, LinkId, Mismatch, Name, NodeId, Position, Source, StreamId, SubscriptionId, Topic,
+    Audience, Event, LinkId, Mismatch, Name, NodeId, Position, Source, StreamId, SubscriptionId,
+    Topic,
 };
 
 /// Shared bytes that can be cut up without copying.
@@ -79,6 +80,7 @@ pub struct Piece {
     pub offset: u64,
     /// Whether they end what was exposed.
     pub is_last: bool,
+    pub is_repair: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -94,6 +96,44 @@ pub struct Origin {
     pub source: Source,
     pub node: Name,
     pub topic: Topic,
+    /// The name of the type that it publishes.
+    pub type_name: Name,
+}
+
+/// Set in the first sequence of messages that came, at least in part, as a repair.
+pub const REPAIRED: u64 = 1 << 63;
+
+/// One subscriber's start on one stream.
+pub struct Attachment {
+    pub subscription: SubscriptionId,
+    pub origin: Origin,
+    /// The stream that is read. For a side stream that is not the origin's.
+    pub source: Source,
+    pub fingerprint: u64,
+    /// What lies before this is not for the subscriber.
+    pub start: Position,
+    pub part: Part,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Part {
+    Live,
+    /// Live, but held until [`Subscribers::go_live`].
+    AfterHistory,
+    History,
+    /// What a member of a queue group is dealt.
+    Share,
+}
+
+/// Comes with each item.
+#[derive(Clone, Copy)]
+pub struct Pacing {
+    /// The offset where the item ends.
+    pub through: u64,
+    /// Whether to call `Node::consumed` as each reader gets there.
+    pub report: bool,
+    /// The stream's credit.
+    pub window: u64,
 }
 
 /// What a subscriber finds next in a stream.
@@ -105,6 +145,11 @@ pub enum Item<B> {
         first_sequence: u64,
     },
     Gap(Range<u64>),
+    /// So much of a long record has come.
+    Arriving {
+        have: u32,
+        size: u32,
+    },
     /// The publisher vanished. What it sent from this sequence on, if anything, has not come.
     Lost {
         next_sequence: u64,
@@ -116,19 +161,18 @@ pub trait Subscribers<B> {
     /// Those who read one stream.
     type Readers: Default;
 
-    /// The subscription gets the stream's items from now on. Those before `start` are not its own.
-    fn attach(
-        &mut self,
-        readers: &mut Self::Readers,
-        subscription: SubscriptionId,
-        origin: Origin,
-        start: Position,
-    );
+    /// The subscription gets the stream's items from now on.
+    fn attach(&mut self, readers: &mut Self::Readers, attachment: Attachment);
     fn detach(readers: &mut Self::Readers, subscription: SubscriptionId);
-    /// With `report`, call `Node::consumed` as each reader reaches `through`, where the item ends.
-    fn deliver(&mut self, readers: &mut Self::Readers, item: Item<B>, through: u64, report: bool);
-    /// How far the slowest has read.
+    fn deliver(&mut self, readers: &mut Self::Readers, item: Item<B>, pacing: Pacing);
+    /// The history is over, but for what was missed of it.
+    fn go_live(&mut self, subscription: SubscriptionId, source: Source, missed: Range<u64>);
+    /// The offset that credit counts from.
     fn consumed(readers: &Self::Readers) -> Option<u64>;
+    /// How far the slowest that does not skip has taken messages, as in `Control::Taken`.
+    fn taken(readers: &Self::Readers) -> Option<u64>;
+    /// A member of a queue group may take no more, because the rest goes to another.
+    fn revoke(readers: &Self::Readers);
     fn mismatch(&mut self, subscription: SubscriptionId, mismatch: Mismatch);
 }
 
@@ -156,6 +200,23 @@ pub enum Order {
     Remeasure,
 }
 
+/// Offsets in a publisher's stream.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Release {
+    /// Every node that is waited for has all before this.
+    pub settled: u64,
+    /// A message may be written if it starts before this.
+    pub room: u64,
+}
+
+/// Who a publisher is heard by.
+#[derive(Default)]
+pub struct Roll {
+    pub audience: Vec<Audience>,
+    /// How many get each message: subscribers, confirmed or not, and one for each queue group.
+    pub recipients: usize,
+}
+
 #[derive(Debug)]
 pub enum Output {
     Order(Order),
@@ -173,10 +234,14 @@ pub enum Output {
     },
 
     // Of publishers.
-    /// Every matched node has all before this offset.
     Released {
         stream: StreamId,
-        offset: u64,
+        release: Release,
+    },
+    /// The publisher has no room, and waits for this node, or else for its rate.
+    HeldBack {
+        stream: StreamId,
+        by: Option<Name>,
     },
     AudienceChanged {
         stream: StreamId,
@@ -187,6 +252,7 @@ pub enum Output {
         node: NodeId,
         name: Name,
         received: u64,
+        taken: u64,
     },
     /// A node has taken the stream up again.
     Resumed {
@@ -207,6 +273,8 @@ pub enum Output {
     Event(Box<Event>),
     /// The nodes that were running when this one started have had time to say what they want.
     Discovered,
+    /// The time of [`Node::set_alarm`](crate::Node::set_alarm) has come.
+    Alarm,
     /// Comes with each heartbeat, for housekeeping.
     Tick,
 }

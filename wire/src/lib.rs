@@ -4,6 +4,7 @@
 #![forbid(unsafe_code)]
 
 mod backoff;
+mod bucket;
 mod control;
 mod directory;
 mod event;
@@ -21,6 +22,7 @@ pub mod record;
 mod schema;
 mod settings;
 mod table;
+mod terms;
 mod time;
 
 pub use backoff::Backoff;
@@ -29,12 +31,13 @@ pub use frame::DATAGRAM_HEADER;
 pub use handshake::Refusal;
 pub use id::{LinkId, NodeId, Position, Source, StreamId, SubscriptionId};
 pub use io::{
-    Destination, Exposure, Item, Membership, Memory, Order, Origin, Outlets, Output, Payload,
-    Piece, RemoteBytes, Subscribers, Way,
+    Attachment, Destination, Exposure, Item, Membership, Memory, Order, Origin, Outlets, Output,
+    Pacing, Part, Payload, Piece, REPAIRED, Release, RemoteBytes, Roll, Subscribers, Way,
 };
-pub use name::{InvalidName, Name, Topic};
+pub use name::{InvalidName, Name, Pattern, REPLIES, Topic};
 pub use node::Node;
-pub use schema::{Description, Schema, TypeTag};
+pub use schema::{Description, Difference, Schema, TypeTag};
 pub use settings::{MAX_GROUPS, MAX_HANDLES, MAX_PEERS, Routing, Settings};
 pub use table::Table;
+pub use terms::{History, Interest, MAX_OLDER_TYPES, Role, Terms};
 pub use time::Time;

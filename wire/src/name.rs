@@ -34,8 +34,23 @@ fn name_fault(text: &str) -> Option<&'static str> {
 
 fn topic_fault(text: &str) -> Option<&'static str> {
     if text.contains(['*', '>']) {
-        Some("`*` and `>` are reserved for wildcards; name one topic, such as quotes.eurusd")
-    } else if text.contains(char::is_whitespace) {
+        return Some("`*` and `>` are for subscribers; name one topic, such as quotes.eurusd");
+    }
+    words_fault(text)
+}
+
+fn pattern_fault(text: &str) -> Option<&'static str> {
+    if text.split('.').any(|word| word.len() > 1 && word.contains(['*', '>'])) {
+        Some("a wildcard stands for whole words, as in quotes.*.bid or quotes.>")
+    } else if text.contains(">.") {
+        Some("`>` stands for all the rest, so it comes last")
+    } else {
+        words_fault(text)
+    }
+}
+
+fn words_fault(text: &str) -> Option<&'static str> {
+    if text.contains(char::is_whitespace) {
         Some("it holds white space; join words with dots, as in quotes.eurusd")
     } else {
         let empty_word = text.split('.').any(str::is_empty);
@@ -110,6 +125,68 @@ checked_text! {
     Topic, "topic", topic_fault
 }
 
+checked_text! {
+    /// A topic in which `*` may stand for any one word, and a last `>` for one word or more.
+    Pattern, "pattern", pattern_fault
+}
+
+/// The first word of the topics that carry replies. No wildcard stands for it.
+pub const REPLIES: &str = "_reply";
+
+/// Where a pattern has its wildcards. Of each shape, at most one pattern matches a topic.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) struct Shape {
+    /// Those before any `>`.
+    words: u8,
+    stars: u128,
+    has_tail: bool,
+}
+
+impl Shape {
+    pub fn pattern_for(self, topic: &Topic) -> Option<Pattern> {
+        let (mut words, mut pattern) = (topic.split('.'), String::with_capacity(topic.len()));
+        for index in 0..self.words {
+            let word = words.next()?;
+            pattern.extend([if self.stars >> index & 1 == 1 { "*" } else { word }, "."]);
+        }
+        if self.has_tail {
+            pattern.push('>');
+        } else {
+            pattern.pop();
+        }
+        Some(Pattern(pattern.into())).filter(|pattern| pattern.matches(topic))
+    }
+}
+
+impl Pattern {
+    /// Whether a subscriber to this pattern gets that topic.
+    pub fn matches(&self, topic: &Topic) -> bool {
+        let mut words = topic.split('.');
+        let is_hidden = words.clone().next() == Some(REPLIES) && self.starts_with(['*', '>']);
+        let fits =
+            |part| words.next().is_some_and(|word| matches!(part, "*" | ">") || part == word);
+        self.split('.').all(fits) && (self.ends_with('>') || words.next().is_none()) && !is_hidden
+    }
+
+    pub(crate) fn shape(&self) -> Shape {
+        let mut shape = Shape { words: 0, stars: 0, has_tail: self.ends_with('>') };
+        for word in self.split('.').filter(|word| *word != ">") {
+            shape.stars |= u128::from(word == "*") << shape.words;
+            shape.words += 1;
+        }
+        shape
+    }
+
+    /// What all its topics start with. That need not be a topic itself, but sorts like one.
+    pub(crate) fn prefix(&self) -> Topic {
+        Topic(self.find(['*', '>']).map_or(self.0.clone(), |end| self[..end].into()))
+    }
+
+    pub(crate) fn is_exact(&self) -> bool {
+        !self.contains(['*', '>'])
+    }
+}
+
 impl Name {
     /// As much of `text` as can be a name.
     pub fn lossy(text: &str) -> Self {
@@ -129,6 +206,35 @@ mod tests {
         }
         for bad in ["", ".a", "a.", "a..b", "a b", "a.*", "a.>", "a\u{1b}[2J", &"x".repeat(256)] {
             assert!(Topic::new(bad).is_err(), "{bad:?}");
+        }
+    }
+
+    #[test]
+    fn a_wildcard_is_a_whole_word_and_the_tail_comes_last() {
+        for good in ["*", ">", "a.*.c", "*.*.>", "a", &["*"; 128].join(".")] {
+            assert_eq!(Pattern::new(good).unwrap().shape().stars > 0, good.contains('*'));
+        }
+        for bad in ["", "a*", "a.>b", ">.a", "a.>.>", "**", "a..*", "* ", &["*"; 129].join(".")] {
+            assert!(Pattern::new(bad).is_err(), "{bad:?}");
+        }
+    }
+
+    #[test]
+    fn a_star_is_one_word_and_a_tail_one_or_more() {
+        let topics = ["a", "a.b", "a.b.c", "a.x.c", "ab.b", "_reply.b"];
+        for (pattern, matched) in [
+            ("a.b", "a.b"),
+            ("*", "a"),
+            ("a.*.c", "a.b.c a.x.c"),
+            ("*.b", "a.b ab.b"),
+            ("a.>", "a.b a.b.c a.x.c"),
+            ("*.b.>", "a.b.c"),
+            (">", "a a.b a.b.c a.x.c ab.b"),
+            ("_reply.>", "_reply.b"),
+        ] {
+            let pattern = Pattern::new(pattern).unwrap();
+            let found = topics.into_iter().filter(|it| pattern.matches(&Topic::new(it).unwrap()));
+            assert!(found.eq(matched.split(' ')), "{pattern}");
         }
     }
 

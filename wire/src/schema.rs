@@ -60,14 +60,92 @@ pub struct TypeTag {
     pub name: Name,
     /// A hash of the type's structure and layout.
     pub fingerprint: u64,
+    /// The start of its description, to say where two types differ.
+    structure: Arc<str>,
 }
+
+/// How much of a description is sent.
+const LONGEST_STRUCTURE: usize = 8 << 10;
 
 impl TypeTag {
     #[doc(hidden)]
-    pub fn new(name: &str, description: &str) -> Self {
-        let fingerprint = xxhash_rust::xxh3::xxh3_64(description.as_bytes());
-        Self { name: Name::lossy(name), fingerprint }
+    pub fn new(name: &str, layout: &str, structure: &str) -> Self {
+        let fingerprint = xxhash_rust::xxh3::xxh3_64([layout, structure].concat().as_bytes());
+        let structure = structure[..structure.floor_char_boundary(LONGEST_STRUCTURE)].into();
+        Self { name: Name::lossy(name), fingerprint, structure }
     }
+
+    /// The tag of requests of this type that are answered with that one.
+    #[doc(hidden)]
+    pub fn answered_by(&self, reply: &Self) -> Self {
+        Self::new(
+            &format!("requests {} -> {}", self.name, reply.name),
+            &format!("{} {}", self.fingerprint, reply.fingerprint),
+            &format!("?{{request:{},reply:{},}}", self.structure, reply.structure),
+        )
+    }
+
+    pub(crate) fn is_sound(&self) -> bool {
+        self.structure.len() <= LONGEST_STRUCTURE
+    }
+
+    /// The first field in which the two differ, if both have fields and one does.
+    pub(crate) fn first_difference(&self, other: &Self) -> Option<Difference> {
+        let (ours, theirs) = (&*self.structure, &*other.structure);
+        let differs = |((_, ours), theirs): &((usize, char), char)| ours != theirs;
+        let ((at, _), _) = ours.char_indices().zip(theirs.chars()).find(differs)?;
+        // Where the present field or variant starts, in each struct or enum that is open.
+        let mut open = Vec::new();
+        for (index, character) in ours[..at].char_indices() {
+            match (character, open.last_mut()) {
+                ('{' | '(', _) => open.push(Some(index + 1)),
+                ('<' | '[', _) => open.push(None),
+                ('}' | ')' | '>' | ']', _) => drop(open.pop()),
+                (',' | '|', Some(Some(start))) => *start = index + 1,
+                _ => {}
+            }
+        }
+        let starts: Vec<usize> = open.into_iter().flatten().collect();
+        let (&start, outer) = starts.split_last()?;
+        let names = outer.iter().map(|&start| name_in(&ours[start..]));
+        let mut path: Vec<_> = names.filter(|name| !name.is_empty()).collect();
+        let [published, subscribed] = [ours, theirs].map(|it| field_in(&it[start..]));
+        let field = name_in(if published.is_empty() { subscribed } else { published });
+        path.extend((!field.is_empty()).then_some(field));
+        let shown = |text: &str| Name::lossy(if text.is_empty() { "nothing" } else { text });
+        let field = Name::lossy(&path.join("."));
+        Some(Difference { field, published: shown(published), subscribed: shown(subscribed) })
+    }
+}
+
+/// The first field or variant.
+fn field_in(fields: &str) -> &str {
+    let (fields, mut depth) = (fields.trim_start_matches('|'), 0);
+    let end = fields.find(|character| {
+        depth += i32::from("{(<[".contains(character)) - i32::from("})>]".contains(character));
+        depth < 0 || (depth == 0 && ",|".contains(character))
+    });
+    fields[..end.unwrap_or(fields.len())].trim_end_matches("{}")
+}
+
+fn name_in(field: &str) -> &str {
+    field
+        .split(|character: char| !character.is_alphanumeric() && character != '_')
+        .next()
+        .unwrap_or(field)
+}
+
+/// Where two types first differ.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[error(
+    "they first differ at `{field}`: the publisher has {published}, the subscriber {subscribed}"
+)]
+#[non_exhaustive]
+pub struct Difference {
+    /// The names that lead to the field or variant, joined by dots.
+    pub field: Name,
+    pub published: Name,
+    pub subscribed: Name,
 }
 
 impl fmt::Display for TypeTag {

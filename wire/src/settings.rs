@@ -35,6 +35,10 @@ pub struct Settings {
     pub routing: Routing,
     pub peer_timeout: Duration,
     pub max_message: usize,
+    /// What one publisher's history may hold.
+    pub max_history: usize,
+    /// Bytes a second, for repairs, catching up and history together.
+    pub repair_rate: Option<f64>,
     /// The unacknowledged bytes at which a publisher waits.
     pub send_buffer: usize,
     /// The most credit that one stream gets.

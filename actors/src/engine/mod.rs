@@ -5,6 +5,7 @@ mod memory;
 mod outlet;
 mod outlets;
 mod publishers;
+mod reader;
 mod resources;
 mod subscribers;
 mod transfers;
@@ -26,7 +27,7 @@ use publishers::Publishers;
 use subscribers::Chutes;
 use transfers::Transfers;
 
-use crate::handoff::{Abandoned, Bell, Command, Hub, lock};
+use crate::handoff::{Abandoned, Alarms, Bell, Command, Hub, lock};
 use crate::owners::{Owner, Signal};
 
 /// At shutdown, how long publishers may make no progress; then how long a goodbye may take.
@@ -57,6 +58,7 @@ pub(crate) struct State {
     completions: Vec<Completion>,
     queues: SendQueues,
     publishers: Publishers,
+    alarms: Alarms,
     outages: BTreeMap<Resource, (Fault, Time)>,
     quiet_ticks: u32,
 }
@@ -84,6 +86,7 @@ impl Engine {
             completions: Vec::new(),
             queues: SendQueues::new(hub.pool.clone()),
             publishers: Publishers::default(),
+            alarms: Alarms::default(),
             outages: BTreeMap::new(),
             quiet_ticks: 0,
         };
@@ -238,12 +241,16 @@ impl State {
     fn obey_commands(&mut self) {
         while let Some(command) = self.hub.take_command() {
             match command {
-                Command::Publish { topic, tag, collector } => {
-                    self.add_publisher(topic, tag, collector)
+                Command::Publish { topic, tag, terms, collector } => {
+                    self.add_publisher(topic, tag, terms, collector)
                 }
-                Command::Subscribe { id, topic, tag, chute } => {
-                    self.node.subscribers.add(id, chute);
-                    self.node.subscribe(id, topic, tag);
+                Command::Subscribe { id, interest, chute } => {
+                    self.node.subscribers.add(id, &interest, chute);
+                    self.node.subscribe(id, interest);
+                }
+                Command::Alarm(time, waker) => {
+                    self.alarms.set(time, waker);
+                    self.ring_alarms();
                 }
                 Command::Announce(id) => self.node.subscribers.announce_to(id),
                 Command::Unsubscribe(id) => {
@@ -279,17 +286,18 @@ impl State {
                 self.node.unblock();
             }
 
-            Output::Released { stream, offset } => {
+            Output::Released { stream, release } => {
                 self.quiet_ticks = 0;
-                self.publishers.release(stream, offset);
+                self.publishers.release(stream, release);
                 if let Phase::Lingering { until } = &mut self.phase {
                     *until = self.now + LINGER;
                 }
             }
             Output::AudienceChanged { stream } => self.refresh_audience(stream),
-            Output::Abandoned { stream, node, name, received } => {
+            Output::HeldBack { stream, by } => self.publishers.update(stream, |it| it.held_by = by),
+            Output::Abandoned { stream, node, name, received, taken } => {
                 self.publishers.update(stream, |it| {
-                    it.abandon(Abandoned { node, name, received, has_gap: false })
+                    it.abandon(Abandoned { node, name, received, taken, has_gap: false })
                 });
             }
             Output::Resumed { stream, node, with_gap } => {
@@ -308,11 +316,17 @@ impl State {
             }
             Output::Event(event) => self.hub.report(*event),
             Output::Discovered => self.hub.mark_discovered(),
+            Output::Alarm => self.ring_alarms(),
             Output::Tick => self.tick(),
         }
     }
 
+    fn ring_alarms(&mut self) {
+        self.node.set_alarm(self.alarms.ring(self.now));
+    }
+
     fn tick(&mut self) {
+        self.hub.pool.trim_long();
         self.tidy_publishers();
         self.share_counters();
         let has_delivered = std::mem::take(&mut self.node.subscribers.has_delivered);
@@ -334,7 +348,7 @@ impl State {
                 self.close_publishers();
                 Phase::Lingering { until: self.now + LINGER }
             }
-            Phase::Lingering { until } if self.publishers.is_empty() || until <= self.now => {
+            Phase::Lingering { until } if !self.node.has_streams() || until <= self.now => {
                 self.node.leave();
                 Phase::Leaving { until: self.now + FAREWELL }
             }

@@ -4,10 +4,10 @@ use std::time::Duration;
 
 use fabricast_fabric::Clock;
 use fabricast_fabric::memory::{Bytes, Warden};
-use fabricast_wire::{StreamId, Table, Time, Topic, TypeTag};
+use fabricast_wire::{Release, Roll, StreamId, Table, Terms, Time, Topic, TypeTag};
 
 use super::State;
-use crate::handoff::{Collector, Progress};
+use crate::handoff::{Collector, Progress, Requests};
 
 /// A publisher that has had nothing for this many turns must ring, unless so few are watched.
 const QUIET_TURNS: u32 = 256;
@@ -89,10 +89,6 @@ pub struct Publishers {
 }
 
 impl Publishers {
-    pub fn is_empty(&self) -> bool {
-        self.all.is_empty()
-    }
-
     /// Before a sleep, those still watched are owed a last look.
     pub fn deadline(&self, now: Time) -> Option<Time> {
         (!self.watched.is_empty()).then(|| now + LAST_LOOK)
@@ -107,10 +103,10 @@ impl Publishers {
     }
 
     #[inline]
-    pub fn release(&mut self, stream: StreamId, offset: u64) {
+    pub fn release(&mut self, stream: StreamId, release: Release) {
         if let Some(publication) = self.all.find(stream) {
-            publication.released = offset;
-            publication.collector.release(offset);
+            publication.released = release.settled;
+            publication.collector.release(release);
         }
     }
 
@@ -126,7 +122,13 @@ impl Publishers {
 }
 
 impl State {
-    pub(super) fn add_publisher(&mut self, topic: Topic, tag: TypeTag, collector: Collector) {
+    pub(super) fn add_publisher(
+        &mut self,
+        topic: Topic,
+        tag: TypeTag,
+        terms: Terms,
+        collector: Collector,
+    ) {
         let stream = collector.stream;
         let (quiet_turns, watch, holding, collected, released, released_at_tick) =
             Default::default();
@@ -141,7 +143,8 @@ impl State {
         };
         self.publishers.all.insert(stream, publication);
         self.publishers.watch(stream);
-        self.node.add_publisher(stream, topic, tag);
+        self.node.add_publisher(stream, topic, tag, terms);
+        self.refresh_audience(stream);
     }
 
     /// True if any had something. With `unwatch`, each must ring from now on.
@@ -182,7 +185,7 @@ impl State {
     #[inline(never)]
     fn collect_all(&mut self, stream: StreamId, mut written: Option<Written>) {
         let Some(publication) = self.publishers.all.find(stream) else { return };
-        let (flush, close) = publication.collector.take_requests();
+        let Requests { flush, close, awaited } = publication.collector.take_requests();
         while let Some((records, count)) = written.take().or_else(|| self.publishers.take(stream)) {
             // A subscriber made before these were written must get them.
             if self.hub.has_mail() {
@@ -190,6 +193,7 @@ impl State {
             }
             self.node.append(stream, records, count);
         }
+        awaited.into_iter().for_each(|until| self.node.await_consumption(stream, until));
         if close {
             self.node.close(stream);
         } else if flush {
@@ -211,11 +215,14 @@ impl State {
 
     pub(super) fn refresh_audience(&mut self, stream: StreamId) {
         let Some(publication) = self.publishers.all.get(&stream) else { return };
-        let audience = self.node.audience(stream);
+        let Roll { audience, recipients } = self.node.roll(stream);
+        let overtaken =
+            audience.iter().filter(|it| it.is_overtaken).map(|it| it.node.clone()).collect();
         let subscribers = audience.iter().map(|node| node.subscribers).sum();
         self.hub.audiences.insert(stream, audience);
         publication.collector.update(|progress| {
-            progress.subscribers = subscribers;
+            (progress.subscribers, progress.recipients, progress.overtaken) =
+                (subscribers, Some(recipients), overtaken);
             progress.was_ever_heard |= subscribers > 0;
         });
     }
@@ -245,7 +252,9 @@ impl State {
             let Publication { collected, released, .. } = *publication;
             let stalled =
                 std::mem::replace(&mut publication.released_at_tick, released) == released;
-            publication.holding = publication.collector.has_block() || released < collected;
+            // What is kept for subscribers that skip counts as released, so it is moved a tick later.
+            publication.holding =
+                publication.collector.has_block() || released < collected || !stalled;
             self.publishers.holding.extend(publication.holding.then_some(stream));
             if stalled {
                 self.node.relocate(stream, |memory, records| {

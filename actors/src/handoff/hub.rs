@@ -2,15 +2,17 @@
 
 use std::net::SocketAddr;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, Weak};
 use std::task::Waker;
 
 use async_broadcast::{InactiveReceiver, Receiver, Sender};
 use crossbeam_queue::{ArrayQueue, SegQueue};
 use dashmap::DashMap;
+use fabricast_fabric::SharedClock;
 use fabricast_fabric::memory::{Pool, Warden};
 use fabricast_wire::{
-    Audience, Counters, Event, Settings, Source, StreamId, SubscriptionId, Topic, TypeTag,
+    Audience, Counters, Event, Interest, Name, Settings, Source, StreamId, SubscriptionId, Terms,
+    Time, Topic, TypeTag,
 };
 
 use super::sync::{self, AtomicWaker};
@@ -27,17 +29,18 @@ pub enum Command {
     Publish {
         topic: Topic,
         tag: TypeTag,
+        terms: Terms,
         collector: Collector,
     },
     Subscribe {
         id: SubscriptionId,
-        topic: Topic,
-        tag: TypeTag,
+        interest: Interest,
         chute: Chute,
     },
     /// The subscriber is to be woken, now and whenever it is given something.
     Announce(SubscriptionId),
     Unsubscribe(SubscriptionId),
+    Alarm(Time, Weak<AtomicWaker>),
     Shutdown,
 }
 
@@ -65,7 +68,9 @@ pub struct Hub {
     pub settings: Settings,
     pub pool: Pool,
     pub fabric: &'static str,
+    clock: SharedClock,
     pub(crate) address: Mutex<Option<SocketAddr>>,
+    nodes: Mutex<Vec<Name>>,
     pub(crate) counters: Mutex<Counters>,
     pub(crate) audiences: DashMap<StreamId, Vec<Audience>>,
     commands: SegQueue<Command>,
@@ -86,7 +91,12 @@ pub struct Hub {
 }
 
 impl Hub {
-    pub(crate) fn new(settings: Settings, pool: Pool, fabric: &'static str) -> Arc<Self> {
+    pub(crate) fn new(
+        settings: Settings,
+        pool: Pool,
+        fabric: &'static str,
+        clock: SharedClock,
+    ) -> Arc<Self> {
         let (mut events, reader) = async_broadcast::broadcast(EVENTS_KEPT);
         events.set_overflow(true);
         Warden::enlist();
@@ -94,7 +104,9 @@ impl Hub {
             settings,
             pool,
             fabric,
+            clock,
             address: Mutex::default(),
+            nodes: Mutex::default(),
             counters: Mutex::default(),
             audiences: DashMap::new(),
             commands: SegQueue::new(),
@@ -112,16 +124,22 @@ impl Hub {
         })
     }
 
-    pub fn publisher(self: &Arc<Self>, topic: Topic, tag: TypeTag) -> Result<Outbox, Stopped> {
-        let stream = StreamId(self.handles_made.fetch_add(1, Ordering::Relaxed));
-        let (outbox, collector) = outbox::pair(self, stream);
-        self.command(Command::Publish { topic, tag, collector }).map(|()| outbox)
+    pub fn publisher(
+        self: &Arc<Self>,
+        stream: StreamId,
+        topic: Topic,
+        tag: TypeTag,
+        terms: Terms,
+    ) -> Result<Outbox, Stopped> {
+        let room = if terms.has_rate() { 1 } else { self.settings.send_buffer as u64 };
+        let (outbox, collector) = outbox::pair(self, stream, room);
+        self.command(Command::Publish { topic, tag, terms, collector }).map(|()| outbox)
     }
 
-    pub fn subscriber(self: &Arc<Self>, topic: Topic, tag: TypeTag) -> Result<Inbox, Stopped> {
-        let id = SubscriptionId(self.handles_made.fetch_add(1, Ordering::Relaxed));
+    pub fn subscriber(self: &Arc<Self>, interest: Interest) -> Result<Inbox, Stopped> {
+        let id = SubscriptionId(self.next_id());
         let (inbox, chute) = inbox::pair(self, id);
-        self.command(Command::Subscribe { id, topic, tag, chute }).map(|()| inbox)
+        self.command(Command::Subscribe { id, interest, chute }).map(|()| inbox)
     }
 
     /// Closes every publisher, gives them time to finish, and says goodbye.
@@ -130,8 +148,22 @@ impl Hub {
         let _ = self.command(Command::Shutdown);
     }
 
+    pub fn now(&self) -> Time {
+        (self.clock)()
+    }
+
+    /// A number that no other handle of this broker has.
+    pub fn next_id(&self) -> u64 {
+        self.handles_made.fetch_add(1, Ordering::Relaxed)
+    }
+
     pub fn address(&self) -> Option<SocketAddr> {
         *lock(&self.address)
+    }
+
+    /// The other nodes, in the order that they joined.
+    pub fn nodes(&self) -> Vec<Name> {
+        lock(&self.nodes).clone()
     }
 
     pub fn counters(&self) -> Counters {
@@ -144,6 +176,10 @@ impl Hub {
 
     pub fn discovered(&self) -> impl Future<Output = ()> + use<> {
         self.discovered.wait()
+    }
+
+    pub fn is_discovered(&self) -> bool {
+        self.discovered.0.is_closed()
     }
 
     pub fn stopped(&self) -> impl Future<Output = ()> + use<> {
@@ -206,6 +242,13 @@ impl Hub {
     }
 
     pub(crate) fn report(&self, event: Event) {
+        match &event {
+            Event::PeerJoined { node, .. } => lock(&self.nodes).push(node.clone()),
+            Event::PeerLeft { node } | Event::PeerEvicted { node } => {
+                lock(&self.nodes).extract_if(.., |each| each == node).next();
+            }
+            _ => {}
+        }
         if event.is_trouble() {
             tracing::warn!(node = %self.settings.name, "{event}");
         } else {

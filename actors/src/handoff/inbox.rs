@@ -1,4 +1,4 @@
-//! From the engine to one subscriber.
+//! From the engine to one subscriber: the subscriber's end.
 
 use std::ops::Range;
 use std::sync::Arc;
@@ -6,29 +6,31 @@ use std::sync::atomic::Ordering;
 use std::task::{Context, Poll};
 
 use crossbeam_utils::CachePadded;
-use fabricast_fabric::memory::Bytes;
-use fabricast_wire::{Mismatch, Origin, SubscriptionId};
+use fabricast_fabric::memory::{Bytes, Payload};
+use fabricast_wire::{Mismatch, Origin, REPAIRED, SubscriptionId, record};
 
 use super::sync::{AtomicBool, AtomicU32, AtomicU64, AtomicWaker};
-use super::{Bell, Command, Hub, ring};
+use super::{Chute, Command, Feed, Hub, OpenGap, ring};
 use crate::UNWAKEABLE;
-
-/// One stream, as one subscriber reads it.
-pub struct Feed {
-    pub origin: Origin,
-    pub(crate) consumed: AtomicU64,
-}
 
 /// Consecutive messages of one publisher, side by side in memory.
 pub struct Run {
     pub records: Bytes,
     pub feed: Arc<Feed>,
+    /// With `REPAIRED`, if they were.
     pub first_sequence: u64,
 }
 
-/// What a subscriber finds in place of messages.
-#[derive(Debug, PartialEq)]
+/// A run whose messages each go through [`Inbox::take_single`].
+pub struct Singles {
+    pub(crate) run: Run,
+    /// Of a message so long that the next should not come while it is held: where it ends.
+    pub(crate) credit_on_drop: Option<u64>,
+}
+
+/// What a subscriber finds in place of a plain run.
 pub enum Notice {
+    Singles(Singles),
     Gap {
         origin: Origin,
         sequences: Range<u64>,
@@ -42,9 +44,10 @@ pub enum Notice {
     Stopped,
 }
 
-enum Post {
+pub enum Post {
     Run(Run),
     Notice(Box<Notice>),
+    Gap(Arc<OpenGap>),
     /// The publisher is to have credit up to this offset.
     Receipt(Arc<Feed>, u64),
     /// The runs that follow pin another block.
@@ -54,52 +57,44 @@ enum Post {
 type Taken = Result<Option<Run>, Box<Notice>>;
 
 #[derive(Default)]
-struct Shared {
-    reader: CachePadded<AtomicWaker>,
-    blocks_taken: CachePadded<AtomicU32>,
-    stopped: AtomicBool,
+pub(super) struct Shared {
+    pub reader: CachePadded<AtomicWaker>,
+    pub blocks_taken: AtomicU32,
+    /// Of a long message: how much has come, above its size.
+    pub arriving: AtomicU64,
+    pub stopped: AtomicBool,
 }
 
-/// The subscriber's end. Dropping it unsubscribes.
+/// Dropping it unsubscribes.
 pub struct Inbox {
     posts: ring::Receiver<Post>,
+    /// What is left of the last `Notice::Singles`.
+    rest: Option<Box<Notice>>,
     shared: Arc<Shared>,
     hub: Arc<Hub>,
     id: SubscriptionId,
     has_waited: bool,
 }
 
-/// The engine's end.
-pub struct Chute {
-    posts: ring::Sender<Post>,
-    shared: Arc<Shared>,
-    /// How often posts have moved on to pin another block, and the latest such block.
-    blocks: u32,
-    last_block: usize,
-    blocks_known_taken: u32,
-    /// It starts as true, so that a reader who only polls costs no wake-ups.
-    unannounced: bool,
-}
-
 pub fn pair(hub: &Arc<Hub>, id: SubscriptionId) -> (Inbox, Chute) {
-    let ((sender, receiver), shared) = (ring::ring(), Arc::<Shared>::default());
-    let inbox =
-        Inbox { posts: receiver, shared: shared.clone(), hub: hub.clone(), id, has_waited: false };
-    let (blocks, last_block, blocks_known_taken) = Default::default();
-    (
-        inbox,
-        Chute { posts: sender, shared, blocks, last_block, blocks_known_taken, unannounced: true },
-    )
+    let ((sender, posts), shared) = (ring::ring(), Arc::<Shared>::default());
+    let chute = Chute::new(sender, shared.clone());
+    (Inbox { posts, rest: None, shared, hub: hub.clone(), id, has_waited: false }, chute)
 }
 
 impl Inbox {
     #[inline(always)]
     pub fn try_take(&mut self) -> Taken {
+        if self.rest.is_some() {
+            std::hint::cold_path();
+            return self.rest.take().map_or(Ok(None), Err);
+        }
         loop {
             let has_stopped = self.shared.stopped.load(Ordering::Acquire);
             match self.posts.pop() {
                 Some(Post::Run(run)) => return Ok(Some(run)),
                 Some(Post::Notice(notice)) => return Err(notice),
+                Some(Post::Gap(gap)) => return Err(self.close(gap)),
                 Some(Post::Receipt(feed, offset)) => self.confirm(feed, offset),
                 Some(Post::NextBlock) => {
                     _ = self.shared.blocks_taken.fetch_add(1, Ordering::Relaxed)
@@ -113,8 +108,44 @@ impl Inbox {
     #[cold]
     #[inline(never)]
     fn confirm(&self, feed: Arc<Feed>, offset: u64) {
-        feed.consumed.store(offset, Ordering::Relaxed);
-        self.hub.ring(Bell::Consumed(feed.origin.source));
+        feed.confirm(offset, &self.hub);
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn close(&self, gap: Arc<OpenGap>) -> Box<Notice> {
+        let sequences = gap.close(&self.hub).filter(|it| gap.feed.claim(it.clone()));
+        let origin = gap.feed.origin.clone();
+        sequences.map_or(Notice::Stopped, |sequences| Notice::Gap { origin, sequences }).into()
+    }
+
+    /// The first message of a `Notice::Singles`, which now counts as taken; or else the notice, which
+    /// is `Stopped` if the message has gone back to its queue group.
+    pub fn take_single(&mut self, mut notice: Box<Notice>) -> Result<Run, Box<Notice>> {
+        let Notice::Singles(Singles { run, credit_on_drop }) = &mut *notice else {
+            return Err(notice);
+        };
+        let (sequence, len) = (run.first_sequence & !REPAIRED, run.records.len());
+        let size = record::Header::read(&run.records).map_or(len, record::Header::size);
+        if !run.feed.claim(sequence..sequence + 1) {
+            return Err(stopped());
+        }
+        let feed = credit_on_drop
+            .map_or_else(|| run.feed.clone(), |it| run.feed.with_receipt(it, &self.hub));
+        let single =
+            Run { records: run.records.slice(0..size), feed, first_sequence: run.first_sequence };
+        if size < len {
+            (run.records, run.first_sequence) =
+                (run.records.slice(size..len), run.first_sequence + 1);
+            self.rest = Some(notice);
+        }
+        Ok(single)
+    }
+
+    /// How much has come of a long message, and its size.
+    pub fn arriving(&self) -> Option<(usize, usize)> {
+        let both = self.shared.arriving.load(Ordering::Relaxed);
+        Some(((both >> 32) as usize, both as u32 as usize)).filter(|(have, size)| have < size)
     }
 
     #[inline]
@@ -142,67 +173,5 @@ impl Drop for Inbox {
     fn drop(&mut self) {
         // A broker that has stopped has no subscriptions.
         let _ = self.hub.command(Command::Unsubscribe(self.id));
-    }
-}
-
-impl Chute {
-    /// Whether the latest run that pins a block pins this one.
-    #[inline]
-    pub fn is_on(&self, block: usize) -> bool {
-        self.last_block == block
-    }
-
-    /// Whether one more block would make waiting runs pin more than `quota`.
-    pub fn is_at_quota(&mut self, quota: u32) -> bool {
-        let held = |chute: &Self| chute.blocks.wrapping_sub(chute.blocks_known_taken);
-        held(self) >= quota && {
-            self.blocks_known_taken = self.shared.blocks_taken.load(Ordering::Relaxed);
-            held(self) >= quota
-        }
-    }
-
-    /// The next run pins this block.
-    pub fn move_to(&mut self, block: usize) {
-        if std::mem::replace(&mut self.last_block, block) != block {
-            self.blocks = self.blocks.wrapping_add(1);
-            self.posts.push(Post::NextBlock);
-        }
-    }
-
-    /// What comes next ends at `offset`, and the engine is to hear when it is taken.
-    pub fn ask_for_receipt(&mut self, feed: Arc<Feed>, offset: u64) {
-        self.posts.push(Post::Receipt(feed, offset));
-    }
-
-    #[inline(always)]
-    pub fn push(&mut self, run: Run) {
-        self.posts.push(Post::Run(run));
-    }
-
-    pub fn notify(&mut self, notice: Notice) {
-        self.posts.push(Post::Notice(notice.into()));
-    }
-
-    /// True for the first call since [`announce`](Self::announce).
-    #[inline]
-    pub fn owe_announcement(&mut self) -> bool {
-        !std::mem::replace(&mut self.unannounced, true)
-    }
-
-    #[inline]
-    pub fn announce(&mut self) {
-        self.unannounced = false;
-        self.shared.reader.wake();
-    }
-
-    pub fn stop(&self) {
-        self.shared.stopped.store(true, Ordering::Release);
-        self.shared.reader.wake();
-    }
-}
-
-impl Drop for Chute {
-    fn drop(&mut self) {
-        self.stop();
     }
 }

@@ -12,7 +12,7 @@ use shuttle::future::block_on;
 use shuttle::scheduler::RandomScheduler;
 use shuttle::{Runner, thread};
 
-use super::{Command, Hub, Notice, Run, inbox, outbox, ring};
+use super::{Command, Feed, Hub, Notice, Post, Run, inbox, outbox, ring};
 
 fn in_many_orders(test: fn()) {
     Runner::new(RandomScheduler::new_from_seed(1, 3000), Default::default()).run(test);
@@ -29,11 +29,32 @@ fn hub() -> Arc<Hub> {
         routing: Routing::Auto,
         peer_timeout: Duration::MAX,
         max_message: 1 << 20,
+        max_history: 0,
+        repair_rate: None,
         send_buffer: 4000,
         receive_window: 0,
         receive_budget: 0,
     };
-    Hub::new(settings, Pool::new(0, Default::default()).unwrap(), "none")
+    Hub::new(settings, Pool::new(0, Default::default()).unwrap(), "none", Box::new(|| Time::ZERO))
+}
+
+fn feed(part: Part) -> Arc<Feed> {
+    let (source, name) = (Source { node: NodeId(1), stream: StreamId(1) }, Name::lossy("a"));
+    let origin =
+        Origin { source, node: name.clone(), topic: Topic::new("a").unwrap(), type_name: name };
+    let (subscription, start) = (SubscriptionId(0), Position::default());
+    Feed::new(Attachment { subscription, origin, source, fingerprint: 0, start, part }).into()
+}
+
+#[test]
+fn what_a_queue_member_takes_while_it_is_revoked_is_counted() {
+    in_many_orders(|| {
+        let feed = feed(Part::Share);
+        let member = feed.clone();
+        let member = thread::spawn(move || (0..3).filter(|&it| member.claim(it..it + 1)).count());
+        feed.revoke();
+        assert_eq!(feed.taken(), member.join().unwrap() as u64);
+    });
 }
 
 #[test]
@@ -51,14 +72,16 @@ fn a_subscriber_gets_every_run_and_then_the_stop() {
         let hub = hub();
         let (mut inbox, mut chute) = inbox::pair(&hub, SubscriptionId(0));
         let records = hub.pool.heap(1).unwrap().into_buffer().freeze(0..1);
-        let source = Source { node: NodeId(1), stream: StreamId(1) };
-        let origin = Origin { source, node: Name::lossy("a"), topic: Topic::new("a").unwrap() };
-        let feed = Arc::new(super::Feed { origin, consumed: 0.into() });
+        let feed = feed(Part::Live);
         let (read, wait_until_read) = shuttle::sync::mpsc::channel();
         thread::spawn(move || {
             for first_sequence in 0..6 {
                 chute.move_to(first_sequence as usize / 2);
-                chute.push(Run { records: records.clone(), feed: feed.clone(), first_sequence });
+                chute.push(Post::Run(Run {
+                    records: records.clone(),
+                    feed: feed.clone(),
+                    first_sequence,
+                }));
                 if chute.owe_announcement() {
                     chute.announce();
                 }
@@ -72,11 +95,12 @@ fn a_subscriber_gets_every_run_and_then_the_stop() {
             }
         });
         for sequence in 0..6 {
-            let run = block_on(poll_fn(|cx| inbox.poll_take(cx))).unwrap();
+            let run = block_on(poll_fn(|cx| inbox.poll_take(cx))).ok().unwrap();
             assert_eq!(run.first_sequence, sequence);
             (sequence == 2).then(|| read.send(()));
         }
-        assert_eq!(block_on(poll_fn(|cx| inbox.poll_take(cx))).err(), Some(Notice::Stopped.into()));
+        let last = block_on(poll_fn(|cx| inbox.poll_take(cx)));
+        assert!(matches!(last.err().as_deref(), Some(Notice::Stopped)));
     });
 }
 
@@ -85,7 +109,7 @@ fn an_engine_that_sleeps_and_reclaims_blocks_collects_every_message_before_the_c
     const SIZES: [usize; 5] = [0, 3000, 3000, 10, 9000];
     in_many_orders(|| {
         let hub = hub();
-        let (mut outbox, mut collector) = outbox::pair(&hub, StreamId(0));
+        let (mut outbox, mut collector) = outbox::pair(&hub, StreamId(0), 4000);
         thread::spawn(move || {
             for (number, len) in SIZES.into_iter().enumerate() {
                 block_on(poll_fn(|cx| {
@@ -104,10 +128,11 @@ fn an_engine_that_sleeps_and_reclaims_blocks_collects_every_message_before_the_c
                 while hub.take_bell().is_some() {}
                 // Shuttle delays no store, so one more look is enough.
                 collector.unwatch();
-                let (_, close) = collector.take_requests();
+                let close = collector.take_requests().close;
                 while let Some((records, _)) = collector.take() {
                     collected.extend_from_slice(&records);
-                    collector.release(collected.len() as u64);
+                    let settled = collected.len() as u64;
+                    collector.release(Release { settled, room: settled + 4000 });
                 }
                 let idle = collector.idle_block().or_else(|| collector.idle_block());
                 Warden::close_all(idle.map(|(_, warden)| warden).as_slice());

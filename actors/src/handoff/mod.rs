@@ -1,24 +1,34 @@
 //! How messages cross between application threads and the engine: single-producer rings, and
 //! doorbells that are rung only when the other side may have stopped looking.
 
+mod alarm;
+mod chute;
+mod feed;
 mod hub;
 mod inbox;
 #[cfg(test)]
 mod interleavings;
 mod outbox;
+mod progress;
 mod ring;
 mod sync;
 
+pub use alarm::Alarm;
+pub(crate) use alarm::Alarms;
+pub(crate) use chute::Chute;
+pub use feed::Feed;
+pub(crate) use feed::OpenGap;
 pub(crate) use hub::{Bell, Command};
 pub use hub::{Hub, Stopped};
-pub(crate) use inbox::Chute;
-pub use inbox::{Feed, Inbox, Notice, Run};
-pub(crate) use outbox::Collector;
-pub use outbox::{Abandoned, Draft, OutOfMemory, Outbox, Progress};
+pub(crate) use inbox::Post;
+pub use inbox::{Inbox, Notice, Run, Singles};
+pub(crate) use outbox::{Collector, Requests};
+pub use outbox::{Draft, OutOfMemory, Outbox};
+pub use progress::{Abandoned, Progress};
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
 /// What these locks guard is whole between any two statements.
-pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }

@@ -6,11 +6,11 @@ use std::task::Waker;
 
 use crossbeam_utils::CachePadded;
 use fabricast_fabric::memory::{Appender, Bytes, Follower, Warden, Writer, log};
-use fabricast_wire::record::{self, HEADER, Header, MESSAGE, OVERHEAD, START};
-use fabricast_wire::{Audience, MAX_PEERS, Mismatch, Name, NodeId, StreamId};
+use fabricast_wire::record::{self, HEADER, Header, Label, MESSAGE, OVERHEAD, START};
+use fabricast_wire::{Audience, Position, Release, StreamId};
 
 use super::sync::{AtomicBool, AtomicU8, AtomicU64, AtomicWaker, step};
-use super::{Bell, Hub, lock, ring};
+use super::{Bell, Hub, Progress, lock, ring};
 
 /// A publisher's blocks start at this size and double as it fills them, so that only busy
 /// publishers take registered blocks.
@@ -19,49 +19,17 @@ const REGISTERED_FROM: usize = 32 << 10;
 
 const FLUSH: u8 = 1;
 const CLOSE: u8 = 2;
+const AWAIT: u8 = 4;
 
 #[derive(Debug)]
 pub struct OutOfMemory;
 
-/// A matched node that was evicted, and the offset that it had reached.
-pub struct Abandoned {
-    pub node: NodeId,
-    pub name: Name,
-    pub received: u64,
-    pub(crate) has_gap: bool,
-}
-
-/// What the engine has learnt for a publisher.
-#[derive(Default)]
-pub struct Progress {
-    pub subscribers: usize,
-    pub was_ever_heard: bool,
-    pub mismatch: Option<Box<Mismatch>>,
-    pub abandoned: Vec<Abandoned>,
-    /// The stream is closed, and every matched node has all of it.
-    pub finished: bool,
-    /// What was published after this offset came too late for the broker's shutdown.
-    pub closed_at: Option<u64>,
-    /// The engine has let go of the stream, finished or not.
-    pub stopped: bool,
-}
-
-impl Progress {
-    pub(crate) fn abandon(&mut self, abandoned: Abandoned) {
-        // An earlier eviction that was never made good says more. So do the first thousand nodes.
-        let known = self.abandoned.iter().any(|each| each.node == abandoned.node);
-        if !known && self.abandoned.len() < MAX_PEERS {
-            self.abandoned.push(abandoned);
-        }
-    }
-
-    /// The node is back. A gap, once it has one, is never made good.
-    pub(crate) fn resume(&mut self, node: NodeId, with_gap: bool) {
-        self.abandoned.retain_mut(|each| {
-            each.has_gap |= each.node == node && with_gap;
-            each.node != node || each.has_gap
-        });
-    }
+/// They cover what [`Collector::take`] gives next.
+pub struct Requests {
+    pub flush: bool,
+    pub close: bool,
+    /// The publisher waits for all before this sequence to be consumed.
+    pub awaited: Option<u64>,
 }
 
 #[derive(Default)]
@@ -70,16 +38,24 @@ struct Shared {
     watched: AtomicBool,
     requests: AtomicU8,
     stopped: AtomicBool,
-    released: CachePadded<AtomicU64>,
+    awaited: AtomicU64,
+    released: CachePadded<Released>,
     writer: AtomicWaker,
     progress: Mutex<Progress>,
+}
+
+/// As in [`Release`].
+#[derive(Default)]
+struct Released {
+    settled: AtomicU64,
+    room: AtomicU64,
 }
 
 /// The publisher's end. Dropping it closes the stream.
 pub struct Outbox {
     line: Line,
     blocks: Blocks,
-    published: u64,
+    published: Position,
     /// Up to here there is known to be room.
     limit: u64,
 }
@@ -107,7 +83,8 @@ pub struct Collector {
     warden: Warden,
 }
 
-pub fn pair(hub: &Arc<Hub>, stream: StreamId) -> (Outbox, Collector) {
+/// The publisher starts with `room` bytes to write in.
+pub fn pair(hub: &Arc<Hub>, stream: StreamId, room: u64) -> (Outbox, Collector) {
     let ((sender, receiver), (writer, warden)) = (ring::ring(), log());
     let shared = Arc::new(Shared { watched: true.into(), ..Shared::default() });
     let collector = Collector {
@@ -120,18 +97,18 @@ pub fn pair(hub: &Arc<Hub>, stream: StreamId) -> (Outbox, Collector) {
     };
     let line = Line { shared, hub: hub.clone(), stream };
     let blocks = Blocks { writer, followers: sender, size: 0 };
-    (Outbox { line, blocks, published: 0, limit: 0 }, collector)
+    (Outbox { line, blocks, published: Position::default(), limit: room }, collector)
 }
 
 impl Outbox {
-    /// The offset after the last message.
-    pub fn published(&self) -> u64 {
+    /// The end of the last message.
+    pub fn published(&self) -> Position {
         self.published
     }
 
-    /// Every matched node has all before this offset.
-    pub fn released(&self) -> u64 {
-        self.line.shared.released.load(Ordering::Acquire)
+    /// Every node that is waited for has all before this offset.
+    pub fn settled(&self) -> u64 {
+        self.line.shared.released.settled.load(Ordering::Acquire)
     }
 
     #[inline]
@@ -142,9 +119,9 @@ impl Outbox {
     /// Whether one more message, of any size, may be written.
     #[inline]
     pub fn has_room(&mut self) -> bool {
-        self.published < self.limit || {
-            self.limit = self.released() + self.line.hub.settings.send_buffer as u64;
-            self.published < self.limit
+        self.published.offset < self.limit || {
+            self.limit = self.limit.max(self.line.shared.released.room.load(Ordering::Acquire));
+            self.published.offset < self.limit
         }
     }
 
@@ -160,7 +137,7 @@ impl Outbox {
             .map_or(Vec::new(), |audience| audience.clone())
     }
 
-    /// Wakes the task at the next change of `released` or `progress`.
+    /// Wakes the task at the next change of `settled`, the room or `progress`.
     pub fn wake_on_change(&self, waker: &Waker) {
         self.line.shared.writer.register(waker);
     }
@@ -196,6 +173,12 @@ impl Outbox {
 
     pub fn request_flush(&self) {
         self.line.request(FLUSH);
+    }
+
+    /// Has the audience say when it has consumed all before this sequence.
+    pub fn request_consumption(&self, until: u64) {
+        self.line.shared.awaited.fetch_max(until, Ordering::Relaxed);
+        self.line.request(AWAIT);
     }
 
     pub fn request_close(&self) {
@@ -242,7 +225,7 @@ impl Line {
 pub struct Draft<'a> {
     appender: Appender<'a>,
     line: &'a Line,
-    published: &'a mut u64,
+    published: &'a mut Position,
 }
 
 impl Draft<'_> {
@@ -260,13 +243,29 @@ impl Draft<'_> {
 
     /// Publishes the first `len` bytes of the room. False if it has fewer.
     #[inline(always)]
-    pub fn commit(mut self, len: usize) -> bool {
+    pub fn commit(self, len: usize) -> bool {
+        self.commit_as(Header { len, kind: MESSAGE })
+    }
+
+    /// The same, with a label, which the message moves up for.
+    #[inline(never)]
+    pub fn commit_labelled(mut self, len: usize, label: Label<'_>) -> bool {
+        let header = label.header(len);
+        let Some(both) = self.room().get_mut(..header.len) else { return false };
+        both.copy_within(..len, header.len - len);
+        label.write(&mut both[..header.len - len]);
+        self.commit_as(header)
+    }
+
+    #[inline(always)]
+    fn commit_as(mut self, Header { len, kind }: Header) -> bool {
         let Some(record) = self.appender.spare().get_mut(..needed(len)) else { return false };
-        let header = Header { len: record.len() - OVERHEAD, kind: MESSAGE };
+        let header = Header { len: record.len() - OVERHEAD, kind };
         header.enclose(record);
         step();
         self.appender.commit(header.size());
-        *self.published += header.size() as u64;
+        self.published.offset += header.size() as u64;
+        self.published.sequence += 1;
         self.line.notify();
         true
     }
@@ -280,10 +279,10 @@ impl Collector {
             || self.shared.requests.load(Ordering::Relaxed) != 0
     }
 
-    /// Whether a flush, and whether a close, was asked for. They cover what `take` gives next.
-    pub fn take_requests(&self) -> (bool, bool) {
+    pub fn take_requests(&self) -> Requests {
         let requests = self.shared.requests.swap(0, Ordering::Acquire);
-        (requests & FLUSH != 0, requests & CLOSE != 0)
+        let awaited = (requests & AWAIT != 0).then(|| self.shared.awaited.load(Ordering::Relaxed));
+        Requests { flush: requests & FLUSH != 0, close: requests & CLOSE != 0, awaited }
     }
 
     /// The next whole records, and how many they are.
@@ -329,8 +328,9 @@ impl Collector {
     }
 
     #[inline]
-    pub fn release(&self, offset: u64) {
-        self.shared.released.store(offset, Ordering::Release);
+    pub fn release(&self, Release { settled, room }: Release) {
+        self.shared.released.settled.store(settled, Ordering::Release);
+        self.shared.released.room.store(room, Ordering::Release);
         self.shared.writer.wake();
     }
 

@@ -65,7 +65,7 @@ pub struct SupervisorActor {
 impl SupervisorActor {
     pub fn launch(setup: Setup, pool: Pool) -> Result<Engine> {
         let mut ctx = Context::new();
-        let hub = Hub::new(setup.settings.clone(), pool, setup.fabric.name());
+        let hub = Hub::new(setup.settings.clone(), pool, setup.fabric.name(), setup.clock.shared());
         let engine = Engine::new(hub, setup.clock.clone(), ctx.address().recipient());
         let device_ctx = Context::new();
         let mut supervisor = Self {

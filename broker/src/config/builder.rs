@@ -94,6 +94,16 @@ impl ConfigBuilder {
         self.set("max_message_size", bytes)
     }
 
+    /// The most that one publisher's history may hold.
+    pub fn max_history_size(self, bytes: usize) -> Self {
+        self.set("max_history_size", bytes)
+    }
+
+    /// Limits what the node sends as repairs, to catch others up, and as history.
+    pub fn repair_rate(self, bytes_per_second: usize) -> Self {
+        self.set("repair_rate", bytes_per_second)
+    }
+
     /// What the broker, and blocking calls, do while there is no work.
     pub fn idle(self, idle: Idle) -> Self {
         self.set("idle", format_args!("{idle:?}"))

@@ -17,7 +17,7 @@ use crate::{Idle, Name, Routing};
 
 type Result<T> = std::result::Result<T, String>;
 
-pub const KEYS: [&str; 16] = [
+pub const KEYS: [&str; 18] = [
     "bind",
     "fabric",
     "cluster",
@@ -30,6 +30,8 @@ pub const KEYS: [&str; 16] = [
     "pool_size",
     "send_buffer",
     "max_message_size",
+    "max_history_size",
+    "repair_rate",
     "idle",
     "core",
     "prefault",
@@ -51,6 +53,10 @@ pub fn apply(config: &mut Config, key: &str, text: &str) -> Result<()> {
         "pool_size" => config.pool_size = Some(size(text, Pool::MIN_SIZE..=64 << 30)?),
         "send_buffer" => config.send_buffer = size(text, 64 << 10..=1 << 30)?,
         "max_message_size" => config.max_message_size = size(text, 1..=MAX_MESSAGE)?,
+        "max_history_size" => config.max_history_size = size(text, 1..=64 << 30)?,
+        "repair_rate" => {
+            config.repair_rate = Some(size(text.trim_end_matches("/s"), 64 << 10..=1 << 40)?)
+        }
         "idle" => config.idle = choice(text, [Idle::Sleep, Idle::Adaptive, Idle::Spin])?,
         "core" => config.core = Some(core(text)?),
         "prefault" => config.paging.prefault = choice(text, [true, false])?,

@@ -55,6 +55,9 @@ pub struct Config {
     pool_size: Option<usize>,
     send_buffer: usize,
     max_message_size: usize,
+    max_history_size: usize,
+    /// Bytes a second.
+    repair_rate: Option<usize>,
 }
 
 impl Default for Config {
@@ -76,6 +79,8 @@ impl Default for Config {
             pool_size: None,
             send_buffer: 4 << 20,
             max_message_size: 256 << 20,
+            max_history_size: 256 << 20,
+            repair_rate: None,
         }
     }
 }
@@ -118,6 +123,8 @@ impl Config {
             routing: self.route,
             peer_timeout: self.peer_timeout,
             max_message: self.max_message_size,
+            max_history: self.max_history_size,
+            repair_rate: self.repair_rate.map(|rate| rate as f64),
             send_buffer: self.send_buffer,
             receive_window: 8 << 20,
             receive_budget: 64 << 20,

@@ -116,7 +116,7 @@ fn a_loan_is_zeroed_and_only_a_commit_publishes_it() {
     assert_eq!(*loan, [0; 100]);
     loan[..2].copy_from_slice(b"hi");
     loan.truncate(2);
-    loan.commit();
+    loan.commit().unwrap();
     let sample = wait(subscriber.recv()).unwrap();
     assert_eq!((&*sample, sample.sequence()), (&b"hi"[..], 0));
 }

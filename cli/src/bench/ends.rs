@@ -96,7 +96,9 @@ impl<T: Stamped + ?Sized> Transport for Ends<'_, T> {
         let publisher = &mut self.publisher;
         self.message.set(stamp);
         match publisher.try_publish(&self.message) {
-            Err(PublishError::Full) => Ok(self.node.wait(publisher.publish(&self.message))?),
+            Err(PublishError::Full { .. }) => {
+                Ok(self.node.wait(publisher.publish(&self.message))?)
+            }
             published => Ok(published?),
         }
     }

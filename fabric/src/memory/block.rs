@@ -33,6 +33,7 @@ pub(super) struct Storage {
 enum Backing {
     Region { _mapping: Arc<MmapRaw> },
     Heap(Layout),
+    Mapped { _mapping: MmapRaw },
 }
 
 // SAFETY: `start` points to memory that this value alone owns, and views guard all access.
@@ -66,6 +67,12 @@ impl Storage {
         // SAFETY: the layout is not empty.
         let start = NonNull::new(unsafe { alloc::alloc_zeroed(layout) })?;
         Some(Self::new(start, len, Backing::Heap(layout), home))
+    }
+
+    /// All of an anonymous mapping.
+    pub fn mapped(mapping: MmapRaw, home: Weak<Shelf>) -> Option<Box<Self>> {
+        let (start, len) = (NonNull::new(mapping.as_mut_ptr())?, mapping.len());
+        Some(Self::new(start, len, Backing::Mapped { _mapping: mapping }, home))
     }
 
     pub fn lend(mut self: Box<Self>) -> Block {

@@ -27,10 +27,16 @@ impl Paging {
 
 fn map_huge(len: usize) -> io::Result<MmapMut> {
     let len = len.next_multiple_of(1 << HUGE_PAGE_BITS);
-    MmapOptions::new().len(len).huge(Some(HUGE_PAGE_BITS)).map_anon().or_else(|_| {
-        let mapping = MmapMut::map_anon(len)?;
-        // A kernel without them refuses, and small pages work too.
-        let _ = mapping.advise(Advice::HugePage);
-        Ok(mapping)
-    })
+    MmapOptions::new()
+        .len(len)
+        .huge(Some(HUGE_PAGE_BITS))
+        .map_anon()
+        .or_else(|_| map_transparent(len))
+}
+
+pub(super) fn map_transparent(len: usize) -> io::Result<MmapMut> {
+    let mapping = MmapMut::map_anon(len)?;
+    // A kernel without huge pages refuses, and small ones work too.
+    let _ = mapping.advise(Advice::HugePage);
+    Ok(mapping)
 }

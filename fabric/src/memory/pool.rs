@@ -1,18 +1,20 @@
 //! Where blocks come from.
 
 use std::ops::Range;
-use std::sync::{Arc, OnceLock, Weak};
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, OnceLock};
 
 use crossbeam_queue::ArrayQueue;
 
 use super::Paging;
 use super::block::{Block, Buffer, Bytes, Storage};
+use super::paging::map_transparent;
 use crate::Result;
 use crate::error::Doing;
 
 const SMALLEST_HEAP_BLOCK: usize = 256;
-/// Heap blocks come in powers of two up to 32 MiB. Larger ones are exact, and are not kept.
-const HEAP_CLASSES: usize = 18;
+/// Heap blocks come in powers of two up to 16 MiB. Longer ones are within a sixteenth of their need.
+const HEAP_CLASSES: usize = 17;
 const KEPT_PER_CLASS: usize = 16 << 20;
 
 /// Free blocks of one size. The few freed last are used first, while they are still in cache.
@@ -48,6 +50,9 @@ struct Shelves {
     block_size: usize,
     registered: Arc<Shelf>,
     heap: [OnceLock<Arc<Shelf>>; HEAP_CLASSES],
+    /// Mapping and unmapping a long block would stall the broker for milliseconds each time.
+    long: Arc<Shelf>,
+    has_lent_long: AtomicBool,
 }
 
 impl Pool {
@@ -65,7 +70,8 @@ impl Pool {
             .take(blocks)
             .for_each(|storage| registered.put(storage));
         let addresses = start..start + blocks * block_size;
-        Ok(Self(Arc::new(Shelves { addresses, block_size, registered, heap: Default::default() })))
+        let ((heap, has_lent_long), long) = (Default::default(), Shelf::new(1));
+        Ok(Self(Arc::new(Shelves { addresses, block_size, registered, heap, long, has_lent_long })))
     }
 
     /// Where the registered region lies.
@@ -108,10 +114,30 @@ impl Pool {
     pub fn heap(&self, len: usize) -> Option<Block> {
         let size = len.max(SMALLEST_HEAP_BLOCK).checked_next_power_of_two()?;
         let Some(class) = self.0.heap.get((size / SMALLEST_HEAP_BLOCK).ilog2() as usize) else {
-            return Storage::on_heap(len, Weak::new()).map(Storage::lend);
+            return self.long(len);
         };
         let shelf = class.get_or_init(|| Shelf::new((KEPT_PER_CLASS / size).clamp(1, 256)));
         shelf.take().or_else(|| Storage::on_heap(size, Arc::downgrade(shelf))).map(Storage::lend)
+    }
+
+    #[cold]
+    fn long(&self, len: usize) -> Option<Block> {
+        self.0.has_lent_long.store(true, Ordering::Relaxed);
+        let (shelf, most) = (&self.0.long, len + len / 16);
+        let kept = std::iter::from_fn(|| shelf.take()).find(|it| (len..=most).contains(&it.len));
+        let new =
+            || Storage::mapped(map_transparent(len + len / 32).ok()?.into(), Arc::downgrade(shelf));
+        kept.or_else(new).map(Storage::lend)
+    }
+
+    /// Gives the long blocks that nobody uses back, if none was lent since the last call.
+    pub fn trim_long(&self) {
+        if !self.0.has_lent_long.swap(false, Ordering::Relaxed)
+            && let Some(block) = self.0.long.take()
+        {
+            // If no thread starts, the block is dropped here.
+            let _ = std::thread::Builder::new().spawn(|| drop(block));
+        }
     }
 
     /// Gives the heap blocks that nobody uses back to the system.

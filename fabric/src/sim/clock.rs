@@ -1,9 +1,10 @@
 //! Virtual time.
 
+use std::sync::atomic::Ordering;
 use std::task::{Context, Poll};
 
 use super::world::{Moment, Shared};
-use crate::{Alarm, Clock, Time};
+use crate::{Alarm, Clock, SharedClock, Time};
 
 pub struct SimClock(pub Shared);
 
@@ -14,6 +15,11 @@ impl Clock for SimClock {
 
     fn alarm(&self) -> Box<dyn Alarm> {
         Box::new(SimAlarm { world: self.0.clone(), set_for: None })
+    }
+
+    fn shared(&self) -> SharedClock {
+        let now = self.0.borrow().shared_now.clone();
+        Box::new(move || Time(now.load(Ordering::Relaxed)))
     }
 }
 

@@ -5,6 +5,8 @@ use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::hash::Hash;
 use std::net::{IpAddr, Ipv4Addr};
 use std::rc::Rc;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
 use std::task::Waker;
 use std::time::Duration;
 
@@ -46,6 +48,8 @@ pub struct HostState {
 
 pub struct World {
     pub now: Duration,
+    /// In nanoseconds, for handles, which must be `Send`.
+    pub shared_now: Arc<AtomicU64>,
     pub latency: Duration,
     pub random: fastrand::Rng,
     pub trace: FxHasher,
@@ -64,6 +68,7 @@ impl World {
     pub fn new(seed: u64) -> Self {
         Self {
             now: Duration::ZERO,
+            shared_now: Arc::default(),
             latency: Duration::from_micros(2),
             random: fastrand::Rng::with_seed(seed),
             trace: FxHasher::default(),
@@ -114,14 +119,19 @@ impl World {
         self.agenda.remove(&moment);
     }
 
+    fn set_time(&mut self, now: Duration) {
+        self.now = now;
+        self.shared_now.store(now.as_nanos() as u64, Ordering::Relaxed);
+    }
+
     /// Does the next thing. If that is past the deadline, goes to the deadline and gives false.
     pub fn step(&mut self, deadline: Duration) -> bool {
         let Some(next) = self.agenda.first_entry().filter(|next| next.key().0 <= deadline) else {
-            self.now = deadline;
+            self.set_time(deadline);
             return false;
         };
         let ((time, _), action) = next.remove_entry();
-        self.now = time;
+        self.set_time(time);
         action(self);
         true
     }

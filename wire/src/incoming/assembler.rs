@@ -2,9 +2,13 @@
 
 use std::ops::Range;
 
+use crate::frame::MAX_OFFSET;
 use crate::id::Position;
-use crate::record::{self, END, Header, MESSAGE};
+use crate::record::{self, END, GAP, Header, JUMP};
 use crate::{Item, Memory, Payload};
+
+/// A record of this size is long: its progress is told, and it is given up with its publisher.
+const LONG: usize = 1 << 20;
 
 pub struct Assembler<M: Memory> {
     /// The first record that is not yet whole.
@@ -15,12 +19,15 @@ pub struct Assembler<M: Memory> {
     pub reach: u64,
     /// The end of the last record that could not be delivered.
     pub skipped: u64,
+    /// `REPAIRED` while the bytes that are pushed are a repair, and otherwise 0.
+    pub mark: u64,
     max_message: usize,
     partial: Option<Partial<M::Buffer>>,
 }
 
 struct Partial<Buffer> {
     size: usize,
+    mark: u64,
     /// `None` for a record that cannot be delivered, and is skipped.
     buffer: Option<Buffer>,
 }
@@ -28,7 +35,16 @@ struct Partial<Buffer> {
 impl<M: Memory> Assembler<M> {
     pub fn new(start: Position, max_message: usize) -> Self {
         let (received, reach, skipped) = (start.offset, start.offset, 0);
-        Self { next: start, received, ended: false, reach, skipped, max_message, partial: None }
+        Self {
+            next: start,
+            received,
+            ended: false,
+            reach,
+            skipped,
+            mark: 0,
+            max_message,
+            partial: None,
+        }
     }
 
     /// Gives up on all before `resume`, and gives the sequences that are lost.
@@ -37,6 +53,13 @@ impl<M: Memory> Assembler<M> {
         (self.next, self.received, self.partial) = (resume, resume.offset, None);
         self.reach = resume.offset;
         lost
+    }
+
+    /// The end of a long record that has partly come.
+    pub fn end_of_long_record(&self) -> Option<Position> {
+        let size =
+            self.partial.as_ref().map(|it| it.size as u64).filter(|it| *it >= LONG as u64)?;
+        Some(Position { offset: self.next.offset + size, sequence: self.next.sequence + 1 })
     }
 
     /// Takes the next bytes. Each item comes with the offset of its end.
@@ -70,20 +93,23 @@ impl<M: Memory> Assembler<M> {
     ) {
         while !place.is_empty() && !self.ended {
             let (rest, has_credit) = (&bytes[place.clone()], self.next.offset < credit);
-            if self.partial.is_none() && (has_credit || record::is_end(rest)) {
-                self.start_part(rest, memory);
+            if self.partial.is_none() && !has_credit && !record::is_end(rest) {
+                return;
+            } else if self.partial.is_none() && self.take_marker(rest, &mut deliver).is_some() {
+                place.start += record::ALIGN;
+            } else {
+                let size = self.start_part(rest, memory);
+                if has_credit {
+                    self.reach = self.next.offset + size as u64;
+                }
+                place.start += self.take_part(rest, &mut deliver);
             }
-            let Some(partial) = &self.partial else { return };
-            if has_credit {
-                self.reach = self.next.offset + partial.size as u64;
-            }
-            place.start += self.take_part(rest, &mut deliver);
             place.start += self.take_whole(bytes, place.clone(), credit, &mut deliver);
         }
     }
 
     fn is_wanted(&self, header: Header) -> bool {
-        header.kind == MESSAGE && header.len <= self.max_message
+        header.is_message() && header.len <= self.max_message + header.label_size()
     }
 
     /// Delivers, where they lie, the whole messages at the front. Gives the bytes taken.
@@ -105,32 +131,61 @@ impl<M: Memory> Assembler<M> {
             if self.next.offset < credit {
                 self.reach = self.received;
             }
-            let first_sequence = self.advance(taken, count);
+            let first_sequence = self.advance(taken, count) | self.mark;
             deliver(Item::Messages { records, first_sequence }, self.received);
         }
         taken
     }
 
-    /// The record at the front is cut, or is no message to deliver.
-    fn start_part(&mut self, bytes: &[u8], memory: &mut M) {
-        let Some(header) = Header::read(bytes).filter(|header| header.kind != END) else {
-            (self.ended, self.received) = (true, self.received + record::size(0) as u64);
-            return;
-        };
-        let size = header.size();
-        let buffer =
-            self.is_wanted(header).then(|| memory.allocate(record::START + size)).flatten();
-        self.partial = Some(Partial { size, buffer });
+    /// Takes the record at the front, if it is one of those that hold no message.
+    fn take_marker(
+        &mut self,
+        bytes: &[u8],
+        deliver: &mut impl FnMut(Item<M::Bytes>, u64),
+    ) -> Option<()> {
+        let marker = u128::from_le_bytes(*bytes.first_chunk()?);
+        let (header, sequence) = (Header::read(bytes)?, (marker >> 64) as u64);
+        match header {
+            Header { kind: END, .. } => self.ended = true,
+            Header { kind: JUMP | GAP, len: 8 } if sequence < MAX_OFFSET => {
+                self.next.offset += record::ALIGN as u64;
+                let missed = std::mem::replace(&mut self.next.sequence, sequence)..sequence;
+                if header.kind == GAP && !missed.is_empty() {
+                    deliver(Item::Gap(missed), self.next.offset);
+                }
+            }
+            _ => return None,
+        }
+        self.received += record::ALIGN as u64;
+        Some(())
+    }
+
+    /// Gives the size of the record that is being joined. If there is none, that is the one at the
+    /// front, which is cut or is not to be delivered.
+    fn start_part(&mut self, bytes: &[u8], memory: &mut M) -> usize {
+        if let (None, Some(header)) = (&self.partial, Header::read(bytes)) {
+            let size = header.size();
+            let buffer =
+                self.is_wanted(header).then(|| memory.allocate(record::START + size)).flatten();
+            self.partial = Some(Partial { size, mark: 0, buffer });
+        }
+        self.partial.as_ref().map_or(0, |partial| partial.size)
     }
 
     fn take_part(&mut self, bytes: &[u8], deliver: &mut impl FnMut(Item<M::Bytes>, u64)) -> usize {
-        let Some(Partial { size, buffer }) = &mut self.partial else { return 0 };
+        let Some(Partial { size, mark, buffer }) = &mut self.partial else { return bytes.len() };
+        *mark |= self.mark;
+        let mark = *mark;
         let (size, have) = (*size, (self.received - self.next.offset) as usize);
         let taken = bytes.len().min(size - have);
         if let Some(buffer) = buffer {
             buffer[record::START + have..][..taken].copy_from_slice(&bytes[..taken]);
         }
         self.received += taken as u64;
+        if size >= LONG && (have / LONG < (have + taken) / LONG || have + taken == size) {
+            let [have, size] = [have + taken, size].map(|it| it as u32);
+            deliver(Item::Arriving { have, size }, self.next.offset);
+        }
         if have + taken == size {
             let buffer = self.partial.take().and_then(|partial| partial.buffer);
             let sequence = self.advance(size, 1);
@@ -139,7 +194,7 @@ impl<M: Memory> Assembler<M> {
             }
             let item = buffer.map_or(Item::Gap(sequence..sequence + 1), |buffer| Item::Messages {
                 records: M::freeze(buffer, record::START..record::START + size),
-                first_sequence: sequence,
+                first_sequence: sequence | mark,
             });
             deliver(item, self.next.offset);
         }

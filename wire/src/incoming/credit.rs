@@ -1,7 +1,9 @@
 //! How far ahead of its subscribers a stream may run.
 
+use crate::Pacing;
+
 /// Every stream has this much, outside the budget.
-const SMALLEST_WINDOW: u64 = 64 << 10;
+pub const SMALLEST_WINDOW: u64 = 64 << 10;
 
 /// The credit that a node's streams share.
 pub struct Budget {
@@ -30,6 +32,7 @@ pub struct Credit {
     consumed: u64,
     /// The end of the last delivery whose reading is to be reported.
     marked: u64,
+    resumed_at: u64,
     /// Whether to look how far subscribers have read.
     pub is_stale: bool,
 }
@@ -37,22 +40,30 @@ pub struct Credit {
 impl Credit {
     pub fn new(start: u64) -> Self {
         let (limit, window) = (start + SMALLEST_WINDOW, SMALLEST_WINDOW);
-        Self { limit, granted: limit, window, consumed: start, marked: start, is_stale: false }
+        Self {
+            limit,
+            granted: limit,
+            window,
+            consumed: start,
+            marked: start,
+            resumed_at: 0,
+            is_stale: false,
+        }
     }
 
     pub fn window(&self) -> u64 {
         self.window
     }
 
-    /// Whether to hear when the delivery that ends here has been read.
+    /// Says whether to hear when the delivery that ends here has been read.
     #[inline]
-    pub fn mark(&mut self, through: u64) -> bool {
+    pub fn mark(&mut self, through: u64) -> Pacing {
         let due = through - self.marked >= self.window / 4;
         if due {
             // Subscribers that start later get no part of it, and so will not report.
             (self.marked, self.is_stale) = (through, true);
         }
-        due
+        Pacing { through, report: due, window: self.window }
     }
 
     /// True if the limit rose.
@@ -67,6 +78,20 @@ impl Credit {
         self.limit = self.limit.max(offset + self.window);
         self.granted = self.granted.max(self.limit);
         true
+    }
+
+    /// The publisher goes on from here, and takes some credit for granted.
+    pub fn resume_at(&mut self, offset: u64, after_gap: bool) {
+        self.limit = self.limit.max(offset + SMALLEST_WINDOW);
+        self.granted = self.granted.max(self.limit);
+        if after_gap {
+            self.resumed_at = offset;
+        }
+    }
+
+    /// Whether there is room, and subscribers have come to the last gap.
+    pub fn wants_more(&self, received: u64) -> bool {
+        self.limit > received && self.consumed >= self.resumed_at
     }
 
     /// Gives back what an idle stream holds, unless its subscribers are behind. True if it did.

@@ -9,9 +9,10 @@ use crate::Payload;
 const MAX_SLICES: usize = 1 << 15;
 
 /// In order of offset. No two overlap, so they hold no more bytes than the range that they span.
-pub struct Early<B>(VecDeque<(u64, B)>);
+/// Each has its offset, and says whether it is a repair.
+pub struct Early<B>(VecDeque<(u64, B, bool)>);
 
-fn end_of(slice: &(u64, impl Payload)) -> u64 {
+fn end_of(slice: &(u64, impl Payload, bool)) -> u64 {
     slice.0 + slice.1.len() as u64
 }
 
@@ -25,21 +26,26 @@ impl<B: Payload> Early<B> {
     }
 
     /// Stores those parts of `range` that are missing, getting each from `bytes_of`.
-    pub fn insert(&mut self, range: Range<u64>, mut bytes_of: impl FnMut(Range<u64>) -> B) {
+    pub fn insert(
+        &mut self,
+        range: Range<u64>,
+        is_repair: bool,
+        mut bytes_of: impl FnMut(Range<u64>) -> B,
+    ) {
         let mut from = range.start;
         while self.0.len() < MAX_SLICES
             && let Some(hole) = self.first_hole(from..range.end)
         {
             from = hole.end;
-            let index = self.0.partition_point(|(offset, _)| *offset < hole.start);
-            self.0.insert(index, (hole.start, bytes_of(hole)));
+            let index = self.0.partition_point(|(offset, ..)| *offset < hole.start);
+            self.0.insert(index, (hole.start, bytes_of(hole), is_repair));
         }
     }
 
     /// The first slice, if it starts at or before `received`.
     #[inline]
-    pub fn pop_reached(&mut self, received: u64) -> Option<(u64, B)> {
-        self.0.pop_front_if(|(offset, _)| *offset <= received)
+    pub fn pop_reached(&mut self, received: u64) -> Option<(u64, B, bool)> {
+        self.0.pop_front_if(|(offset, ..)| *offset <= received)
     }
 
     pub fn first_hole(&self, within: Range<u64>) -> Option<Range<u64>> {

@@ -3,27 +3,33 @@
 mod assembler;
 mod credit;
 mod early;
+mod watch;
 
 use std::ops::Range;
 
 use assembler::Assembler;
-pub use credit::Budget;
 use credit::Credit;
+pub use credit::{Budget, SMALLEST_WINDOW};
 use early::Early;
+pub use watch::Watch;
 
-use crate::control::{Status, Uptake};
+use crate::control::{Content, Status, Uptake};
 use crate::frame::{ACKNOWLEDGE, Data};
 use crate::id::Position;
-use crate::{Item, Memory, Payload, Source, Subscribers, SubscriptionId};
+use crate::{Item, Memory, Pacing, Payload, REPAIRED, Source, Subscribers, SubscriptionId, record};
 
 pub struct Incoming<M: Memory, S: Subscribers<M::Bytes>> {
     source: Source,
+    pub content: Content,
     pub subscriptions: Vec<SubscriptionId>,
     pub readers: S::Readers,
     /// Whether the stream has been offered on the present link.
     pub offered: bool,
     /// Whether it is on the node's list of streams with something to say.
     pub listed: bool,
+    /// Whether the publisher waits for the stream to be accepted again.
+    pub is_lapsed: bool,
+    pub watch: Option<Box<Watch>>,
     reported_lost: bool,
     assembler: Assembler<M>,
     early: Early<M::Bytes>,
@@ -39,10 +45,13 @@ pub struct Incoming<M: Memory, S: Subscribers<M::Bytes>> {
 }
 
 impl<M: Memory, S: Subscribers<M::Bytes>> Incoming<M, S> {
-    pub fn new(source: Source, start: Position, max_message: usize) -> Self {
+    pub fn new(source: Source, content: Content, start: Position, max_message: usize) -> Self {
         Self {
             source,
+            content,
             subscriptions: Vec::new(),
+            is_lapsed: false,
+            watch: None,
             readers: S::Readers::default(),
             offered: false,
             listed: false,
@@ -70,11 +79,17 @@ impl<M: Memory, S: Subscribers<M::Bytes>> Incoming<M, S> {
 
     /// Takes the stream up on a link. What was asked for on an earlier one will not come.
     pub fn offer(&mut self) -> Uptake {
-        if std::mem::replace(&mut self.offered, true) {
+        if std::mem::replace(&mut self.offered, true) & !std::mem::take(&mut self.is_lapsed) {
             return Uptake::Shared;
         }
         (self.asked, self.reported_lost) = (self.assembler.received, false);
+        self.watch = None;
         if self.subscriptions.is_empty() { Uptake::New } else { Uptake::Resumed }
+    }
+
+    /// Whether the stream has lapsed, and there is room for it again.
+    pub fn wants_to_resume(&self) -> bool {
+        self.is_lapsed && self.credit.wants_more(self.assembler.received)
     }
 
     /// Slices from here on are dropped. The extra window is for a long record, whose header may be
@@ -99,12 +114,25 @@ impl<M: Memory, S: Subscribers<M::Bytes>> Incoming<M, S> {
     }
 
     #[inline(never)]
+    pub fn receive_repair(
+        &mut self,
+        data: &Data,
+        bytes: Option<&M::Bytes>,
+        memory: &mut M,
+        to: &mut S,
+    ) {
+        self.assembler.mark = REPAIRED;
+        self.receive(data, bytes, memory, to);
+        self.assembler.mark = 0;
+    }
+
+    #[inline(never)]
     fn receive_out_of_order(&mut self, data: Data, bytes: &M::Bytes, memory: &mut M, to: &mut S) {
         if data.offset > self.assembler.received {
             let index = |offset| data.place.start + (offset - data.offset) as usize;
             let keep =
                 |part: Range<u64>| memory.keep(bytes.slice(index(part.start)..index(part.end)));
-            return self.early.insert(data.offset..data.end(), keep);
+            return self.early.insert(data.offset..data.end(), self.assembler.mark != 0, keep);
         }
         self.assemble(bytes, self.unseen(data.offset, data.place), memory, to);
         self.assemble_early(memory, to);
@@ -124,14 +152,17 @@ impl<M: Memory, S: Subscribers<M::Bytes>> Incoming<M, S> {
             credit.granted,
             memory,
             #[inline(always)]
-            move |item, through| to.deliver(readers, item, through, credit.mark(through)),
+            move |item, through| to.deliver(readers, item, credit.mark(through)),
         );
     }
 
     fn assemble_early(&mut self, memory: &mut M, to: &mut S) {
-        while let Some((offset, bytes)) = self.early.pop_reached(self.assembler.received) {
+        while let Some((offset, bytes, is_repair)) = self.early.pop_reached(self.assembler.received)
+        {
+            self.assembler.mark = if is_repair { REPAIRED } else { 0 };
             self.assemble(&bytes, self.unseen(offset, 0..bytes.len()), memory, to);
         }
+        self.assembler.mark = 0;
     }
 
     /// All before `sent` has left the publisher, repairs included.
@@ -145,23 +176,49 @@ impl<M: Memory, S: Subscribers<M::Bytes>> Incoming<M, S> {
         (self.owes_status, self.owes_answer) = (true, true);
     }
 
+    /// What lies before `resume` will not come.
     pub fn gone(&mut self, resume: Position, memory: &mut M, to: &mut S) {
         let behind = resume.offset > self.assembler.received;
-        if behind && resume.sequence > self.assembler.next.sequence && !self.has_ended() {
-            let item = Item::Gap(self.assembler.skip_to(resume));
-            self.credit.mark(resume.offset);
-            to.deliver(&mut self.readers, item, resume.offset, true);
-            self.check_credit();
+        let is_gap = behind && resume.sequence > self.assembler.next.sequence && !self.has_ended();
+        self.credit.resume_at(resume.offset, is_gap);
+        self.owes_status = true;
+        if is_gap {
+            self.skip_to(resume, to);
             self.assemble_early(memory, to);
         }
+    }
+
+    fn skip_to(&mut self, resume: Position, to: &mut S) {
+        let item = Item::Gap(self.assembler.skip_to(resume));
+        to.deliver(
+            &mut self.readers,
+            item,
+            Pacing { report: true, ..self.credit.mark(resume.offset) },
+        );
+        self.check_credit();
+    }
+
+    /// The publisher closed there, and did not wait for this node.
+    pub fn end_at(&mut self, end: Position, to: &mut S) {
+        if !self.has_ended()
+            && end.sequence > self.assembler.next.sequence
+            && end.offset > self.assembler.received
+        {
+            self.skip_to(end, to);
+        }
+        self.assembler.ended = true;
     }
 
     /// Tells subscribers, once, that the publisher went without closing.
     pub fn lose(&mut self, to: &mut S) {
         if !self.has_ended() && !std::mem::replace(&mut self.reported_lost, true) {
+            if let Some(end) = self.assembler.end_of_long_record() {
+                self.skip_to(end, to);
+                self.assembler.skipped = end.offset;
+            }
             let Position { offset: through, sequence } = self.assembler.next;
-            let item = Item::Lost { next_sequence: sequence };
-            to.deliver(&mut self.readers, item, through, false);
+            let pacing = Pacing { through, report: false, window: self.credit.window() };
+            to.deliver(&mut self.readers, Item::Lost { next_sequence: sequence }, pacing);
             // What waits for a hole would hold buffers for as long as the publisher stays away.
             self.early = Early::new();
         }
@@ -205,7 +262,13 @@ impl<M: Memory, S: Subscribers<M::Bytes>> Incoming<M, S> {
 
     /// The next hole that has not been asked for.
     pub fn take_hole(&mut self) -> Option<Range<u64>> {
-        let unasked = self.asked.max(self.assembler.received)..self.horizon.min(self.bound());
+        let received = self.assembler.received;
+        // Multicast does not wait for subscribers that skip, and what they have no room for would be
+        // dropped again. The end of the stream needs none.
+        let has_room = received < self.credit.granted.max(self.assembler.reach);
+        let has_room = has_room || self.horizon <= received + record::size(0) as u64;
+        let unasked =
+            self.asked.max(received)..self.horizon.min(if has_room { self.bound() } else { 0 });
         let hole = self.early.first_hole(unasked.clone());
         self.asked = hole.as_ref().map_or(unasked.end.max(self.asked), |hole| hole.end);
         hole

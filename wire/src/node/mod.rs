@@ -4,21 +4,27 @@
 //! [`Node::transmit`], and carries out what [`Node::take_output`] gives.
 //! A node is a peer of itself, over a link that is a queue.
 
+mod matching;
 mod publish;
+mod reading;
 mod receive;
 mod router;
 mod schedule;
+mod sides;
 mod subscribe;
 mod transmit;
 
-use std::collections::{BTreeSet, VecDeque};
+use std::cmp::Reverse;
+use std::collections::{BTreeMap, BTreeSet, BinaryHeap, VecDeque};
 use std::net::{Ipv4Addr, SocketAddr};
 use std::time::Duration;
 
 use publish::Stream;
+use reading::{AwaitedHistory, Bookmarks};
 use schedule::Schedule;
-use subscribe::Bookmarks;
+use sides::Sides;
 
+use crate::bucket::Bucket;
 use crate::control::Control;
 use crate::directory::Directory;
 use crate::frame::{DATAGRAM_HEADER, Data, DatagramHeader, cluster_hash};
@@ -71,9 +77,14 @@ pub struct Node<M: Memory, S: Subscribers<M::Bytes>> {
     /// When another node was last heard on the discovery group, or that was joined.
     discovery_heard: Time,
     discovered_at: Time,
+    alarm_at: Time,
+    /// No later than `discovered_at`, `alarm_at` and the watches, so that a turn checks only this.
+    rare_timer: Time,
 
-    outgoing: Table<StreamId, Stream<M::Bytes>>,
+    outgoing: Table<StreamId, Box<Stream<M::Bytes>>>,
+    sides: Sides,
     schedule: Schedule,
+    repair_limit: Option<Bucket>,
 
     incoming: Table<Source, Incoming<M, S>>,
     /// The keys of `incoming`, by node.
@@ -81,6 +92,8 @@ pub struct Node<M: Memory, S: Subscribers<M::Bytes>> {
     bookmarks: Bookmarks,
     /// What each subscription reads.
     readings: BTreeSet<(SubscriptionId, Source)>,
+    histories: BTreeMap<(Source, SubscriptionId), AwaitedHistory>,
+    watches: BinaryHeap<Reverse<(Time, Source)>>,
     /// Incoming streams with a status or a hole to report.
     news: Vec<Source>,
     budget: Budget,
@@ -110,7 +123,13 @@ impl<M: Memory, S: Subscribers<M::Bytes>> Node<M, S> {
             announcements: Backoff::new(Duration::from_millis(10), Duration::from_secs(1)),
             discovery_heard: now,
             discovered_at: now + DISCOVERY_TIME,
+            alarm_at: Time::NEVER,
+            rare_timer: now + DISCOVERY_TIME,
             outgoing: Table::default(),
+            sides: Sides::default(),
+            repair_limit: settings.repair_rate.map(|rate| Bucket::new(rate, now)),
+            histories: BTreeMap::new(),
+            watches: BinaryHeap::new(),
             schedule: Schedule::default(),
             incoming: Table::default(),
             sources: BTreeSet::new(),
@@ -125,6 +144,11 @@ impl<M: Memory, S: Subscribers<M::Bytes>> Node<M, S> {
     #[inline]
     pub fn set_time(&mut self, now: Time) {
         self.now = now;
+    }
+
+    /// `Output::Alarm` follows at this time, unless another is set first.
+    pub fn set_alarm(&mut self, time: Time) {
+        (self.alarm_at, self.rare_timer) = (time, self.rare_timer.min(time));
     }
 
     #[inline]
@@ -189,6 +213,9 @@ impl<M: Memory, S: Subscribers<M::Bytes>> Node<M, S> {
 
     /// Says goodbye. Publishers that have not finished are lost to their subscribers.
     pub fn leave(&mut self) {
+        for source in self.sources.clone() {
+            self.give_back_share(source);
+        }
         self.mesh.leave();
         self.act_on_notices();
     }

@@ -1,36 +1,56 @@
-//! A node's publishers, and the matching of subscribers to them.
+//! A node's publishers.
 
 use std::collections::BTreeSet;
 use std::ops::Range;
 
 use super::Node;
 use super::schedule::Standing;
-use crate::control::{Control, Status, Uptake};
-use crate::directory::Interest;
-use crate::outgoing::{Outgoing, Resumption};
+use super::sides::Side;
+use crate::control::{Control, Status};
+use crate::outgoing::{Extras, Member, Notice, Outgoing};
 use crate::record::{self, END, Header};
 use crate::{
-    Audience, Event, Memory, Mismatch, Name, NodeId, Output, Route, Routing, StreamId, Subscribers,
-    SubscriptionId, Topic, TypeTag,
+    Audience, Event, Memory, NodeId, Output, Roll, Route, Routing, StreamId, Subscribers, Terms,
+    Topic, TypeTag,
 };
 
 pub struct Stream<B> {
     pub outgoing: Outgoing<B>,
     pub standing: Standing,
+    pub side: Option<Box<Side<B>>>,
     /// The peers that it would reach by multicast.
     paths: BTreeSet<NodeId>,
 }
 
 impl<M: Memory, S: Subscribers<M::Bytes>> Node<M, S> {
-    pub fn add_publisher(&mut self, stream: StreamId, topic: Topic, tag: TypeTag) {
-        let group = self.settings.group_of(&topic);
-        let outgoing = Outgoing::new(topic.clone(), tag, group, self.settings.send_buffer);
-        let (standing, paths) = (Standing::new(), BTreeSet::new());
-        self.outgoing.insert(stream, Stream { outgoing, standing, paths });
+    pub fn add_publisher(&mut self, stream: StreamId, topic: Topic, tag: TypeTag, terms: Terms) {
+        let (max_history, now) = (self.settings.max_history, self.now);
+        let outgoing = &mut self.add_stream(stream, topic.clone(), tag).outgoing;
+        if terms != Terms::default() {
+            outgoing.extras = Some(Extras::for_terms(terms, max_history, now));
+        }
         self.directory.add_publisher(&topic, stream);
         for (node, subscription) in self.directory.subscribers(&topic) {
             self.offer(stream, node, subscription);
         }
+    }
+
+    pub(super) fn add_stream(
+        &mut self,
+        id: StreamId,
+        topic: Topic,
+        tag: TypeTag,
+    ) -> &mut Stream<M::Bytes> {
+        let group = self.settings.group_of(&topic);
+        let outgoing = Outgoing::new(topic, tag, group, self.settings.send_buffer);
+        let stream =
+            Stream { outgoing, standing: Standing::new(), side: None, paths: BTreeSet::new() };
+        self.outgoing.entry(id).or_insert_with(|| stream.into())
+    }
+
+    /// Whether anything has yet to be sent.
+    pub fn has_streams(&self) -> bool {
+        !self.outgoing.is_empty()
     }
 
     /// `records` holds `count` whole messages.
@@ -47,9 +67,38 @@ impl<M: Memory, S: Subscribers<M::Bytes>> Node<M, S> {
         }
     }
 
+    /// Has the audience say when it has consumed all before the sequence `until`.
+    pub fn await_consumption(&mut self, stream: StreamId, until: u64) {
+        let Some(outgoing) = self.wake(stream) else { return };
+        outgoing.extras().awaited = outgoing.extras().awaited.max(until);
+        let nodes: Vec<_> = outgoing.members.iter().map(|member| member.node).collect();
+        nodes.into_iter().for_each(|node| self.ask_if_awaited(stream, node));
+        self.outputs.push_back(Output::AudienceChanged { stream });
+    }
+
+    pub(super) fn ask_if_awaited(&mut self, stream: StreamId, node: NodeId) {
+        let Some(Stream { outgoing, .. }) = self.stream(stream) else { return };
+        let until = outgoing.extras.as_ref().map_or(0, |it| it.awaited);
+        if outgoing.member(node).is_some_and(|it| it.untaken() < until) {
+            self.send(node, Control::AskTaken { stream, until });
+        }
+    }
+
+    pub(super) fn taken(&mut self, node: NodeId, id: StreamId, taken: u64) {
+        let Some(Stream { outgoing, side, .. }) = self.stream(id) else { return };
+        let Some(member) = outgoing.member(node) else { return };
+        match side.as_ref().map(|side| side.of) {
+            Some(main) => self.share_taken(main, id, taken),
+            None => {
+                member.taken = member.taken.max(taken);
+                self.outputs.push_back(Output::AudienceChanged { stream: id });
+            }
+        }
+    }
+
     /// Ends the stream. `Finished` follows once every matched node has all of it.
     pub fn close(&mut self, stream: StreamId) {
-        // With no memory for the last record, subscribers are told that the publisher was lost.
+        // With no memory for the last record, `Withdraw` tells subscribers where it ended.
         let place = record::START..record::START + record::size(0);
         let last = self.memory.allocate(record::START + record::OVERHEAD);
         let Some(outgoing) = self.wake(stream).filter(|it| !it.closing) else { return };
@@ -61,102 +110,92 @@ impl<M: Memory, S: Subscribers<M::Bytes>> Node<M, S> {
         outgoing.flush();
     }
 
-    pub fn audience(&self, stream: StreamId) -> Vec<Audience> {
-        let Some(Stream { outgoing, .. }) = self.outgoing.get(&stream) else { return Vec::new() };
-        let audience = outgoing.members.iter().map(|member| Audience {
+    pub fn roll(&self, stream: StreamId) -> Roll {
+        let Some(Stream { outgoing, .. }) = self.outgoing.get(&stream).map(|it| &**it) else {
+            return Roll::default();
+        };
+        let counted = |member: &Member, only_confirmed: bool| {
+            member
+                .matches
+                .iter()
+                .filter(|it| !it.is_tap && (it.confirmed || !only_confirmed))
+                .count()
+        };
+        let members = outgoing.members.iter().filter(|it| !it.is_tap()).map(|member| Audience {
             node: self.mesh.name_of(member.node).clone(),
-            subscribers: member.confirmed(),
+            subscribers: counted(member, true),
+            queue: None,
             route: if member.on_multicast().is_some() { Route::Multicast } else { Route::Link },
             behind: outgoing.log.end().offset - member.received,
+            skips: member.lossless().next().is_none(),
+            is_overtaken: member.overtaken_until.is_some(),
+            taken: member.untaken(),
         });
-        audience.collect()
+        let queues = outgoing.extras.as_ref().map_or(&[][..], |it| &it.queues);
+        let workers = queues.iter().flat_map(|queue| {
+            queue.workers.iter().map(|worker| Audience {
+                node: self.mesh.name_of(worker.node).clone(),
+                subscribers: worker.is_confirmed.into(),
+                queue: Some(queue.name.clone()),
+                route: Route::Link,
+                behind: worker.bytes_waiting,
+                skips: false,
+                is_overtaken: queue.is_overtaken,
+                taken: queue.first_owed(worker).sequence,
+            })
+        });
+        let recipients = outgoing.members.iter().map(|it| counted(it, false)).sum::<usize>();
+        Roll { audience: members.chain(workers).collect(), recipients: recipients + queues.len() }
     }
 
     /// Lets the caller move what the stream holds to other memory.
     pub fn relocate(&mut self, stream: StreamId, mut relocate: impl FnMut(&mut M, &mut M::Bytes)) {
-        if let Some(Stream { outgoing, .. }) = self.outgoing.find(stream) {
-            outgoing.log.segments_mut().for_each(|records| relocate(&mut self.memory, records));
+        if let Some(stream) = self.outgoing.find(stream) {
+            stream
+                .outgoing
+                .log
+                .segments_mut()
+                .for_each(|records| relocate(&mut self.memory, records));
         }
+    }
+
+    #[inline]
+    pub(super) fn stream(&mut self, id: StreamId) -> Option<&mut Stream<M::Bytes>> {
+        self.outgoing.find(id).map(|stream| &mut **stream)
     }
 
     /// Gives the stream a turn at sending.
     #[inline]
-    fn wake(&mut self, id: StreamId) -> Option<&mut Outgoing<M::Bytes>> {
+    pub(super) fn wake(&mut self, id: StreamId) -> Option<&mut Outgoing<M::Bytes>> {
         let stream = self.outgoing.find(id)?;
         self.schedule.wake(id, &mut stream.standing);
         Some(&mut stream.outgoing)
-    }
-
-    /// False if the node has too many.
-    pub(super) fn add_subscriber(
-        &mut self,
-        node: NodeId,
-        id: SubscriptionId,
-        interest: Interest,
-    ) -> bool {
-        let streams = self.directory.publishers(&interest.topic);
-        let added = self.directory.subscribe(node, id, interest);
-        streams.into_iter().for_each(|stream| self.offer(stream, node, id));
-        added
-    }
-
-    fn offer(&mut self, stream: StreamId, node: NodeId, subscription: SubscriptionId) {
-        let Some(Stream { outgoing, .. }) = self.outgoing.find(stream) else { return };
-        let Some(interest) = self.directory.interest(node, subscription) else { return };
-        if interest.topic != outgoing.topic {
-            return;
-        } else if interest.tag.fingerprint != outgoing.tag.fingerprint {
-            let published = outgoing.tag.clone();
-            let mismatch = Mismatch {
-                topic: outgoing.topic.clone(),
-                publisher: self.settings.name.clone(),
-                published: published.clone(),
-                subscriber: self.mesh.name_of(node).clone(),
-                subscribed: interest.tag.clone(),
-            };
-            self.outputs.push_back(Event::Mismatch(mismatch.clone()).into());
-            self.outputs.push_back(Output::PublisherMismatch { stream, mismatch: mismatch.into() });
-            return self.send(node, Control::Mismatch { subscription, published });
-        }
-        if let Some(start) = outgoing.add(node, subscription) {
-            self.send(node, Control::Offer { stream, subscription, start });
-            self.regroup(stream);
-        }
-    }
-
-    pub(super) fn accepted(
-        &mut self,
-        node: NodeId,
-        id: SubscriptionId,
-        status: &Status,
-        uptake: Uptake,
-    ) {
-        let (stream, link) = (status.stream, self.mesh.link_to(node));
-        let is_reachable = link.is_some() || node == self.settings.node;
-        let Some(outgoing) = self.wake(stream).filter(|_| is_reachable) else { return };
-        if uptake != Uptake::Shared {
-            outgoing.suspend(node);
-        }
-        if let Some(resumption) = outgoing.accept((node, link), id, status) {
-            // A node that had forgotten the stream starts afresh, without what it missed.
-            let with_gap = resumption != Resumption::Whole || uptake == Uptake::New;
-            self.outputs.push_back(Output::Resumed { stream, node, with_gap });
-            if let Resumption::From(resume) = resumption {
-                self.send(node, Control::Gone { stream, resume });
-            }
-        }
-        self.reroute(stream);
-        self.status(node, status);
     }
 
     #[inline]
     pub(super) fn status(&mut self, node: NodeId, status: &Status) {
         let (stream, round_trip) = (status.stream, self.mesh.round_trip(node));
         if self.wake(stream).is_some_and(|outgoing| outgoing.status(node, status, round_trip)) {
-            let (name, received) = (self.mesh.name_of(node).clone(), status.skipped - 1);
-            self.outputs.push_back(Output::Abandoned { stream, node, name, received });
-            self.outputs.push_back(Output::Resumed { stream, node, with_gap: true });
+            self.report_skipped(node, status);
         }
+    }
+
+    #[cold]
+    fn report_skipped(&mut self, node: NodeId, &Status { stream, skipped, .. }: &Status) {
+        let Some(Stream { outgoing, side, .. }) = self.stream(stream) else { return };
+        if outgoing.member(node).is_some_and(|it| it.lossless().next().is_some())
+            && !outgoing.is_replay
+        {
+            let (stream, from) = side.as_ref().map_or((stream, skipped - 1), |side| (side.of, 0));
+            self.report_gap(stream, node, from);
+        }
+    }
+
+    /// The publisher's next flush is to name the node, which lacks a message from this offset on.
+    pub(super) fn report_gap(&mut self, stream: StreamId, node: NodeId, received: u64) {
+        let name = self.mesh.name_of(node).clone();
+        self.outputs.push_back(Output::Abandoned { stream, node, name, received, taken: 0 });
+        self.outputs.push_back(Output::Resumed { stream, node, with_gap: true });
     }
 
     pub(super) fn repair(&mut self, node: NodeId, stream: StreamId, hole: Range<u64>) {
@@ -167,61 +206,40 @@ impl<M: Memory, S: Subscribers<M::Bytes>> Node<M, S> {
         }
     }
 
-    pub(super) fn remove_subscriber(&mut self, node: NodeId, id: SubscriptionId) {
-        let Some(interest) = self.directory.unsubscribe(node, id) else { return };
-        for stream in self.directory.publishers(&interest.topic) {
-            self.unmatch(stream, node, id);
-        }
-    }
-
-    pub(super) fn unmatch(&mut self, stream: StreamId, node: NodeId, id: SubscriptionId) {
-        if let Some(outgoing) = self.wake(stream) {
-            outgoing.remove(node, id);
-        }
-        self.regroup(stream);
-    }
-
-    /// The node's link is down. It stays matched, and holds its publishers back.
-    pub(super) fn suspend_subscribers(&mut self, node: NodeId) {
-        self.directory.doubt(node);
-        for stream in self.directory.streams_for(node) {
-            if let Some(outgoing) = self.wake(stream) {
-                outgoing.suspend(node);
+    #[inline(never)]
+    pub(super) fn act_on_stream(&mut self, stream: StreamId) {
+        let Some(Stream { outgoing, .. }) = self.stream(stream) else { return };
+        let (topic, notices) =
+            (outgoing.topic.clone(), std::mem::take(&mut outgoing.extras().notices));
+        for notice in notices {
+            match notice {
+                Notice::Lapsed(node) => self.send(node, Control::Lapsed { stream }),
+                Notice::Missed(node, from) => self.report_gap(stream, node, from),
+                Notice::CaughtUp => self.reroute(stream),
+                Notice::Overtaken(node) => {
+                    let (node, topic) = (self.mesh.name_of(node).clone(), topic.clone());
+                    self.outputs.push_back(Event::Overtaken { node, topic }.into());
+                    self.reroute(stream);
+                }
             }
-            self.reroute(stream);
         }
-    }
-
-    /// Removes the subscriptions that the node has not named since its link broke.
-    pub(super) fn sweep_subscribers(&mut self, node: NodeId) {
-        self.directory.doubted(node).into_iter().for_each(|id| self.remove_subscriber(node, id));
-    }
-
-    pub(super) fn abandon_subscribers(&mut self, node: NodeId, name: &Name) {
-        for stream in self.directory.streams_for(node) {
-            let members =
-                self.outgoing.get(&stream).into_iter().flat_map(|it| &it.outgoing.members);
-            let abandoned = members.filter(|member| member.node == node && member.confirmed() > 0);
-            self.outputs.extend(abandoned.map(|member| Output::Abandoned {
-                stream,
-                node,
-                name: name.clone(),
-                received: member.received,
-            }));
-        }
-        self.sweep_subscribers(node);
     }
 
     /// Decides, after a change of members, whether the stream is worth multicasting.
-    fn regroup(&mut self, id: StreamId) {
-        let Some(Stream { outgoing, paths, .. }) = self.outgoing.find(id) else { return };
-        let members = outgoing.members.iter().map(|member| member.node);
-        let mut wanted: BTreeSet<_> = members.filter(|node| *node != self.settings.node).collect();
-        match self.settings.routing {
-            Routing::Auto if wanted.len() >= 2 => {}
-            Routing::Multicast => {}
-            Routing::Auto | Routing::Link => wanted.clear(),
-        }
+    pub(super) fn regroup(&mut self, id: StreamId) {
+        let Some(stream) = self.outgoing.find(id) else { return };
+        let Stream { outgoing, paths, side, .. } = &mut **stream;
+        let remote = outgoing.members.iter().filter(|member| member.node != self.settings.node);
+        // A tap changes nobody's route.
+        let counted = remote.clone().filter(|member| !member.is_tap()).count();
+        let is_worth_it = match self.settings.routing {
+            _ if side.is_some() => false,
+            Routing::Auto => counted >= 2,
+            Routing::Multicast => true,
+            Routing::Link => false,
+        };
+        let wanted: BTreeSet<_> =
+            remote.filter(|_| is_worth_it).map(|member| member.node).collect();
         wanted
             .difference(paths)
             .for_each(|&node| self.groups.want(node, outgoing.group, id, self.now));
@@ -231,7 +249,8 @@ impl<M: Memory, S: Subscribers<M::Bytes>> Node<M, S> {
     }
 
     pub(super) fn reroute(&mut self, id: StreamId) {
-        let Some(Stream { outgoing, paths, standing }) = self.outgoing.find(id) else { return };
+        let Some(stream) = self.outgoing.find(id) else { return };
+        let Stream { outgoing, paths, standing, .. } = &mut **stream;
         let group = outgoing.group;
         outgoing.route(|node| {
             let capacity = self.groups.hears(node, group).filter(|_| paths.contains(&node))?;
@@ -242,15 +261,20 @@ impl<M: Memory, S: Subscribers<M::Bytes>> Node<M, S> {
     }
 
     pub(super) fn finish(&mut self, stream: StreamId) {
-        let Some(Stream { outgoing, paths, .. }) = self.outgoing.swap_remove(&stream) else {
+        self.end_shares(stream);
+        let Some(Stream { outgoing, paths, side, .. }) =
+            self.outgoing.swap_remove(&stream).map(|it| *it)
+        else {
             return;
         };
         self.directory.remove_publisher(&outgoing.topic, stream);
+        side.as_ref().inspect(|side| self.sides.remove(stream, side));
         paths.into_iter().for_each(|node| self.groups.unwant(node, outgoing.group, stream));
+        let end = side.is_none().then(|| outgoing.log.end());
         outgoing
             .members
             .iter()
-            .for_each(|member| self.send(member.node, Control::Withdraw { stream }));
+            .for_each(|member| self.send(member.node, Control::Withdraw { stream, end }));
         self.outputs.push_back(Output::Finished { stream });
     }
 }

@@ -4,8 +4,7 @@ use std::ops::Range;
 
 use super::{Node, Question, ToSelf};
 use crate::control::Control;
-use crate::directory::Interest;
-use crate::frame::{ACKNOWLEDGE, DATAGRAM_HEADER, Data, Frame, Frames, Malformed, PROBE};
+use crate::frame::{ACKNOWLEDGE, DATAGRAM_HEADER, Data, Frame, Frames, Malformed, PROBE, REPAIR};
 use crate::{Fault, LinkId, Memory, NodeId, Output, Piece, Source, Subscribers};
 
 /// Under a flood of datagrams, questions are answered after this many turns, or this many pile up.
@@ -57,9 +56,9 @@ impl<M: Memory, S: Subscribers<M::Bytes>> Node<M, S> {
     /// The bytes start 8 past a 16-byte boundary, as those in a frame do.
     pub fn receive_read(&mut self, link: LinkId, piece: Piece, bytes: &M::Bytes) {
         let Some(node) = self.mesh.peer_on(link) else { return };
-        let Piece { stream, offset, is_last } = piece;
-        let flags = if is_last { ACKNOWLEDGE } else { 0 };
-        self.receive_data(
+        let Piece { stream, offset, is_last, is_repair } = piece;
+        let flags = (u8::from(is_last) * ACKNOWLEDGE) | (u8::from(is_repair) * REPAIR);
+        self.receive_from_link(
             node,
             &Data { stream, offset, flags, place: 0..bytes.len() },
             Some(bytes),
@@ -119,9 +118,14 @@ impl<M: Memory, S: Subscribers<M::Bytes>> Node<M, S> {
             let node = self.settings.node;
             match next {
                 ToSelf::Data(data, bytes) => self.receive_from_link(node, &data, bytes.as_ref()),
-                ToSelf::Control(Control::Offer { stream, subscription, start }) => {
+                ToSelf::Control(Control::Offer(offer)) => {
+                    let (stream, subscription) = (offer.stream, offer.subscription);
                     // Past the limit on readings, a match that stayed would hold the stream back.
-                    if !self.offered(Source { node, stream }, subscription, start) {
+                    if !self.offered(node, *offer) {
+                        self.sides
+                            .of_subscription(node, subscription)
+                            .contains(&stream)
+                            .then(|| self.drop_side(stream));
                         self.unmatch(stream, node, subscription);
                     }
                 }
@@ -132,13 +136,20 @@ impl<M: Memory, S: Subscribers<M::Bytes>> Node<M, S> {
 
     #[inline(always)]
     fn receive_from_link(&mut self, node: NodeId, data: &Data, bytes: Option<&M::Bytes>) {
-        if data.flags & PROBE == 0 {
+        if data.flags & (PROBE | REPAIR) == 0 {
             return self.receive_data(node, data, bytes);
         }
-        self.defer(Question::Probe {
-            source: Source { node, stream: data.stream },
-            sent: data.offset,
-        });
+        self.receive_probe_or_repair(Source { node, stream: data.stream }, data.clone(), bytes);
+    }
+
+    #[inline(never)]
+    fn receive_probe_or_repair(&mut self, source: Source, data: Data, bytes: Option<&M::Bytes>) {
+        if data.flags & PROBE != 0 {
+            self.defer(Question::Probe { source, sent: data.offset });
+        } else if let Some(incoming) = self.incoming.find(source) {
+            incoming.receive_repair(&data, bytes, &mut self.memory, &mut self.subscribers);
+            incoming.list_news(&mut self.news);
+        }
     }
 
     #[inline(always)]
@@ -158,10 +169,13 @@ impl<M: Memory, S: Subscribers<M::Bytes>> Node<M, S> {
             Control::Status(status) => self.status(node, &status),
             Control::Repair { stream, start, end } => self.repair(node, stream, start..end),
             Control::Gone { stream, resume } => self.gone(source(stream), resume),
+            Control::Lapsed { stream } => self.lapsed(source(stream)),
+            Control::AskTaken { stream, until } => self.asked_taken(source(stream), until),
+            Control::Taken { stream, taken } => self.taken(node, stream, taken),
 
-            Control::Exposed { stream, offset, at: from } => {
+            Control::Exposed { stream, offset, at: from, is_repair } => {
                 let (link, piece) =
-                    (self.mesh.link_to(node), Piece { stream, offset, is_last: false });
+                    (self.mesh.link_to(node), Piece { stream, offset, is_last: false, is_repair });
                 self.outputs.extend(link.map(|link| Output::Read { link, piece, from }));
             }
             Control::WasRead => {
@@ -177,8 +191,8 @@ impl<M: Memory, S: Subscribers<M::Bytes>> Node<M, S> {
             Control::AskPeers => self.mesh.ask_peers(node),
             Control::Peer { node, address } => self.mesh.hear_of(node, address, self.now),
 
-            Control::Subscribe { subscription, topic, tag } => {
-                let added = self.add_subscriber(node, subscription, Interest { topic, tag });
+            Control::Subscribe { subscription, interest } => {
+                let added = self.add_subscriber(node, subscription, *interest);
                 added.then_some(()).ok_or(Malformed)?;
             }
             Control::Unsubscribe { subscription } => self.remove_subscriber(node, subscription),
@@ -187,17 +201,14 @@ impl<M: Memory, S: Subscribers<M::Bytes>> Node<M, S> {
                 self.mesh.mark_synced(node);
                 self.mesh.send(node, Control::AllOffered);
             }
-            Control::Offer { stream, subscription, start } => {
-                self.offered(source(stream), subscription, start).then_some(()).ok_or(Malformed)?;
-            }
-            Control::Mismatch { subscription, published } => {
-                self.mismatched(node, subscription, published);
+            Control::Offer(offer) => self.offered(node, *offer).then_some(()).ok_or(Malformed)?,
+            Control::Mismatch { subscription, topic, published } => {
+                self.mismatched(node, subscription, topic, *published);
             }
             Control::AllOffered => self.sweep_publishers(node),
-            Control::Accept { subscription, status, uptake } => {
-                self.accepted(node, subscription, &status, uptake);
-            }
-            Control::Withdraw { stream } => self.withdrawn(source(stream)),
+            Control::Accept(accept) => self.accepted(node, &accept),
+            Control::Decline { stream } => self.replace_side(stream, node),
+            Control::Withdraw { stream, end } => self.withdrawn(source(stream), end),
 
             Control::Path { group, .. } if group == self.settings.discovery_group => {}
             Control::Path { group, state } => self.groups.asked(node, group, state, self.now),

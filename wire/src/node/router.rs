@@ -6,8 +6,8 @@ use std::ops::{Range, RangeInclusive};
 use zerocopy::IntoBytes;
 
 use super::ToSelf;
-use crate::control::{Control, MAX_FRAME};
-use crate::frame::{DATA_HEADER, Data};
+use crate::control::Control;
+use crate::frame::{DATA_HEADER, Data, REPAIR};
 use crate::outgoing::{Port, Sink, Target};
 use crate::record::ALIGN;
 use crate::{Counters, Destination, Exposure, Outlets, Payload, StreamId, Way};
@@ -17,6 +17,8 @@ pub struct Router<'a, B, O> {
     pub outlets: &'a mut O,
     pub to_self: &'a mut VecDeque<ToSelf<B>>,
     pub counters: &'a mut Counters,
+    /// The count of repaired bytes at which their rate is reached.
+    pub most_repaired: u64,
     pub taken: usize,
 }
 
@@ -28,7 +30,12 @@ struct Opened<'a, B, W> {
 
 enum Exit<'a, B, W> {
     Local(&'a mut VecDeque<ToSelf<B>>),
-    Remote { way: W, counter: &'a mut u64 },
+    /// For repairs, with the count that they stop at.
+    Remote {
+        way: W,
+        counter: &'a mut u64,
+        repairs_until: Option<u64>,
+    },
 }
 
 impl<B: Payload, O: Outlets<B>> Sink<B> for Router<'_, B, O> {
@@ -45,7 +52,8 @@ impl<B: Payload, O: Outlets<B>> Sink<B> for Router<'_, B, O> {
                 (Destination::Group(group), &mut counters.bytes_sent_by_multicast)
             }
         };
-        let exit = Exit::Remote { way: self.outlets.open(destination)?, counter };
+        let repairs_until = matches!(to, Target::Repair(_)).then_some(self.most_repaired);
+        let exit = Exit::Remote { way: self.outlets.open(destination)?, counter, repairs_until };
         Some(Opened { stream, exit, taken })
     }
 
@@ -62,10 +70,12 @@ fn slice_in(frame: usize) -> usize {
 }
 
 impl<B: Payload, W: Way<B>> Port<B> for Opened<'_, B, W> {
-    #[inline]
+    #[inline(always)]
     fn room(&self) -> Option<usize> {
-        let Exit::Remote { way, .. } = &self.exit else { return Some(usize::MAX / 2) };
-        way.room().map(slice_in)
+        let Exit::Remote { way, counter, repairs_until } = &self.exit else {
+            return Some(usize::MAX / 2);
+        };
+        way.room().map(slice_in).filter(|_| repairs_until.is_none_or(|most| **counter < most))
     }
 
     #[inline]
@@ -75,11 +85,14 @@ impl<B: Payload, W: Way<B>> Port<B> for Opened<'_, B, W> {
     }
 
     fn expose(&mut self, offset: u64, bytes: &B, place: Range<usize>) -> Exposure {
-        let Exit::Remote { way, counter } = &mut self.exit else { return Exposure::Needless };
+        let Exit::Remote { way, counter, repairs_until } = &mut self.exit else {
+            return Exposure::Needless;
+        };
         let (exposure, len) = (way.expose(bytes, place.clone()), place.len());
         if let Exposure::At(at) = exposure {
-            let mut frame = [0; MAX_FRAME];
-            way.send(Control::Exposed { stream: self.stream, offset, at }.write(&mut frame), None);
+            let (mut frame, is_repair) = (Vec::with_capacity(64), repairs_until.is_some());
+            Control::Exposed { stream: self.stream, offset, at, is_repair }.write(&mut frame);
+            way.send(&frame, None);
             (**counter, *self.taken) = (**counter + len as u64, *self.taken + len);
         }
         exposure
@@ -88,11 +101,13 @@ impl<B: Payload, W: Way<B>> Port<B> for Opened<'_, B, W> {
     #[inline(always)]
     fn send(&mut self, offset: u64, flags: u8, slice: Option<(&B, Range<usize>)>) {
         let (bytes, place) = slice.clone().unzip();
-        let data = Data { stream: self.stream, offset, flags, place: place.unwrap_or_default() };
+        let mut data =
+            Data { stream: self.stream, offset, flags, place: place.unwrap_or_default() };
         *self.taken += data.place.len();
         match &mut self.exit {
             Exit::Local(queue) => queue.push_back(ToSelf::Data(data, bytes.cloned())),
-            Exit::Remote { way, counter } => {
+            Exit::Remote { way, counter, repairs_until } => {
+                data.flags |= repairs_until.map_or(0, |_| REPAIR);
                 **counter += data.place.len() as u64;
                 way.send(data.header().as_bytes(), slice);
             }

@@ -3,7 +3,7 @@
 use super::Node;
 use super::publish::Stream;
 use super::router::Router;
-use crate::control::{Control, MAX_FRAME};
+use crate::control::Control;
 use crate::outgoing::Progress;
 use crate::{Destination, Memory, Outlets, Output, StreamId, Subscribers, Time, Way};
 
@@ -19,10 +19,10 @@ fn send_control<B>(
 ) -> bool {
     let Some(mut way) = outlets.open(to) else { return false };
     let Some(room) = way.room() else { return false };
-    frame.clear();
-    frame.resize(MAX_FRAME, 0);
-    let len = control.write(frame).len();
-    frame.resize(if matches!(control, Control::Beacon { .. }) { room } else { len }, 0);
+    control.write(frame);
+    if matches!(control, Control::Beacon { .. }) {
+        frame.resize(room, 0);
+    }
     way.send(frame, None);
     true
 }
@@ -31,13 +31,7 @@ impl<M: Memory, S: Subscribers<M::Bytes>> Node<M, S> {
     #[inline(always)]
     fn timers(&self) -> [Time; 5] {
         let Self { schedule, groups, mesh, .. } = self;
-        [
-            schedule.deadline(),
-            groups.deadline(),
-            mesh.deadline(),
-            self.announce_at,
-            self.discovered_at,
-        ]
+        [schedule.deadline(), groups.deadline(), mesh.deadline(), self.announce_at, self.rare_timer]
     }
 
     /// When [`check_timers`](Self::check_timers) must be called even if nothing happens.
@@ -80,16 +74,17 @@ impl<M: Memory, S: Subscribers<M::Bytes>> Node<M, S> {
         outlets: &mut impl Outlets<M::Bytes>,
     ) {
         let Some(Stream { outgoing, standing, .. }) =
-            self.outgoing.find(id).filter(|it| !it.outgoing.closing)
+            self.outgoing.find(id).map(|it| &mut **it).filter(|it| !it.outgoing.closing)
         else {
             return;
         };
         outgoing.log.append(records, count);
         let (to_self, counters) = (&mut self.to_self, &mut self.counters);
-        let mut router = Router { stream: id, outlets, to_self, counters, taken: 0 };
+        let mut router =
+            Router { stream: id, outlets, to_self, counters, most_repaired: 0, taken: 0 };
         let is_next = self.schedule.ready() | self.mesh.backlogs() == 0;
         if is_next && outgoing.send_if_clear(self.now, &mut router).is_some() {
-            self.schedule.arm(id, standing, outgoing.deadline());
+            self.schedule.arm(id, standing, outgoing.tail_deadline());
         } else {
             self.schedule.wake(id, standing);
         }
@@ -121,7 +116,7 @@ impl<M: Memory, S: Subscribers<M::Bytes>> Node<M, S> {
             self.send_next_stream(outlets);
         }
         self.receive_from_self();
-        self.chores() != 0 || self.mesh.has_new_backlog()
+        self.chores() | self.to_self.len() != 0 || self.mesh.has_new_backlog()
     }
 
     #[inline(never)]
@@ -147,8 +142,8 @@ impl<M: Memory, S: Subscribers<M::Bytes>> Node<M, S> {
         if self.mesh.deadline() <= now {
             self.mesh.handle_timeout(now);
         }
-        if self.discovered_at <= now {
-            self.check_discovery();
+        if self.rare_timer <= now {
+            self.handle_rare_timeouts();
         }
         while let Some(id) = self.schedule.take_due(now) {
             if let Some(stream) = self.outgoing.find(id)
@@ -165,6 +160,19 @@ impl<M: Memory, S: Subscribers<M::Bytes>> Node<M, S> {
         }
     }
 
+    fn handle_rare_timeouts(&mut self) {
+        if self.discovered_at <= self.now {
+            self.check_discovery();
+        }
+        if self.alarm_at <= self.now {
+            self.alarm_at = Time::NEVER;
+            self.outputs.push_back(Output::Alarm);
+        }
+        self.check_watches();
+        let watch = self.watches.peek().map_or(Time::NEVER, |due| due.0.0);
+        self.rare_timer = watch.min(self.discovered_at).min(self.alarm_at);
+    }
+
     #[inline(never)]
     fn report_news(&mut self) {
         while let Some(source) = self.news.pop() {
@@ -172,6 +180,14 @@ impl<M: Memory, S: Subscribers<M::Bytes>> Node<M, S> {
             incoming.listed = false;
             incoming.update_credit(&mut self.budget);
             if !incoming.offered {
+                continue;
+            } else if incoming.is_lapsed {
+                if let Some(&any) =
+                    incoming.subscriptions.first().filter(|_| incoming.wants_to_resume())
+                {
+                    let uptake = incoming.offer();
+                    self.accept(source, any, uptake);
+                }
                 continue;
             }
             while let Some(hole) = incoming.take_hole() {
@@ -189,20 +205,50 @@ impl<M: Memory, S: Subscribers<M::Bytes>> Node<M, S> {
     fn send_next_stream(&mut self, outlets: &mut impl Outlets<M::Bytes>) {
         let Some(id) = self.schedule.next() else { return };
         let Some(stream) = self.outgoing.find(id) else { return };
-        let (outgoing, standing) = (&mut stream.outgoing, &mut stream.standing);
-        standing.start_turn();
+        stream.standing.start_turn();
+        if stream.outgoing.extras.is_some() {
+            self.prepare_turn(id);
+        }
+        let Some(Stream { outgoing, standing, .. }) = self.outgoing.find(id).map(|it| &mut **it)
+        else {
+            return;
+        };
+        let repaired = self.counters.bytes_sent_as_repair;
+        let most_repaired =
+            self.repair_limit.as_mut().map_or(u64::MAX, |it| repaired + it.fill(self.now));
         let (to_self, counters) = (&mut self.to_self, &mut self.counters);
-        let mut router = Router { stream: id, outlets, to_self, counters, taken: 0 };
-        match outgoing.send(self.now, &mut router) {
+        let mut router = Router { stream: id, outlets, to_self, counters, most_repaired, taken: 0 };
+        let progress = outgoing.send(self.now, &mut router);
+        match progress {
             Progress::Done => {}
             Progress::Blocked => self.schedule.block(id, standing, router.taken > 0),
             Progress::More => self.schedule.wake(id, standing),
         }
-        self.schedule.arm(id, standing, outgoing.deadline());
-        if let Some(offset) = outgoing.release() {
-            self.outputs.push_back(Output::Released { stream: id, offset });
+        if let Some(limit) = &mut self.repair_limit {
+            limit.spend(self.counters.bytes_sent_as_repair - repaired);
+            if progress == Progress::Blocked && limit.ready_at().is_some() {
+                outgoing.extras().wake_by(limit.ready_at());
+            }
         }
-        if outgoing.is_finished() {
+        let release = outgoing.release(self.now);
+        self.schedule.arm(id, standing, outgoing.deadline());
+        let (holder, is_finished) = (outgoing.new_holder(), outgoing.is_finished(self.now));
+        if let Some(extras) = &outgoing.extras {
+            // A side stream may take in more of its backlog.
+            let (has_notices, may_take_in) = (!extras.notices.is_empty(), release.is_some());
+            if has_notices {
+                self.act_on_stream(id);
+            }
+            if may_take_in && self.stream(id).is_some_and(|it| it.side.is_some()) {
+                self.wake(id);
+            }
+        }
+        if let Some(holder) = holder {
+            let by = holder.map(|node| self.mesh.name_of(node).clone());
+            self.outputs.push_back(Output::HeldBack { stream: id, by });
+        }
+        self.outputs.extend(release.map(|release| Output::Released { stream: id, release }));
+        if is_finished {
             self.finish(id);
         }
     }

@@ -121,6 +121,11 @@ impl<B: Payload> Log<B> {
         Some((segment, offset.checked_sub(segment.start.offset)? as usize))
     }
 
+    /// The segment that holds this offset, and where in it that lies.
+    pub fn records_at(&self, offset: u64) -> Option<(&B, usize)> {
+        self.segment_at(offset).map(|(segment, index)| (&segment.records, index))
+    }
+
     pub fn cursor_at(&self, offset: u64) -> Cursor {
         let mut boundary = offset;
         if let Some((segment, wanted)) = self.segment_at(offset) {

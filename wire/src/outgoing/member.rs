@@ -16,6 +16,8 @@ pub struct Match {
     pub subscription: SubscriptionId,
     pub start: Position,
     pub confirmed: bool,
+    pub skips: bool,
+    pub is_tap: bool,
 }
 
 pub struct Member {
@@ -24,6 +26,15 @@ pub struct Member {
     pub received: u64,
     /// As in its last status.
     pub skipped: u64,
+    /// As in its last answer to `AskTaken`.
+    pub taken: u64,
+    /// It is waited for from this offset on.
+    owed_from: u64,
+    /// While it is overtaken: the offset from which it is waited for again, once it is.
+    pub overtaken_until: Option<u64>,
+    pub may_hold: bool,
+    /// Whether it has been told `Lapsed` on its present link, and has not answered.
+    pub is_lapsed: bool,
     /// `None` until the node accepts the stream on its present link.
     pub service: Option<Service>,
 }
@@ -37,10 +48,21 @@ pub struct Service {
     pub lane: Lane,
     /// What the link carries anyway, so that holes in it need no repair. Multicast has the rest.
     direct: Range<u64>,
+    /// What the link carries before this is not new, and counts as repair.
+    stale_until: u64,
     repairs: VecDeque<Range<u64>>,
     probe: Probe,
     /// Whether a status has come since the last check.
     pub answered: bool,
+}
+
+/// What a stream asks of each link.
+#[derive(Clone, Copy)]
+pub struct Requests {
+    pub acknowledge_every: u64,
+    pub flush_to: u64,
+    /// Its rate lets it send what lies before this.
+    pub allowed: u64,
 }
 
 #[derive(PartialEq)]
@@ -51,8 +73,65 @@ enum Probe {
 }
 
 impl Member {
-    pub fn confirmed(&self) -> usize {
-        self.matches.iter().filter(|each| each.confirmed).count()
+    pub fn new(node: NodeId, received: u64, may_hold: bool) -> Self {
+        let (matches, skipped, taken, overtaken_until, is_lapsed, service) = Default::default();
+        let owed_from = u64::MAX;
+        Self {
+            node,
+            matches,
+            received,
+            skipped,
+            taken,
+            owed_from,
+            overtaken_until,
+            may_hold,
+            is_lapsed,
+            service,
+        }
+    }
+
+    pub fn lossless(&self) -> impl Iterator<Item = &Match> {
+        self.matches.iter().filter(|each| !each.skips)
+    }
+
+    pub fn is_tap(&self) -> bool {
+        self.matches.iter().all(|each| each.is_tap)
+    }
+
+    /// The first sequence that it is not known to have consumed.
+    pub fn untaken(&self) -> u64 {
+        self.lossless().map(|each| each.start.sequence).min().unwrap_or(u64::MAX).max(self.taken)
+    }
+
+    /// Follows any change of its matches.
+    pub fn review(&mut self) {
+        let start = self.lossless().map(|each| each.start.offset).min();
+        self.overtaken_until = start.and(self.overtaken_until);
+        self.owed_from = start.unwrap_or(u64::MAX).max(self.overtaken_until.unwrap_or_default());
+    }
+
+    /// The publisher waits for it to have all from this offset on.
+    pub fn needs(&self) -> u64 {
+        self.received.max(self.owed_from)
+    }
+
+    pub fn is_waited_for(&self) -> bool {
+        self.owed_from != u64::MAX
+    }
+
+    pub fn overtake(&mut self) -> NodeId {
+        self.overtaken_until = Some(u64::MAX);
+        self.review();
+        self.node
+    }
+
+    /// One that has room for all is waited for again. True once it has all from before that.
+    pub fn catch_up(&mut self, limit: u64, end: u64) -> bool {
+        let Some(until) = self.overtaken_until else { return false };
+        let until = if limit > end || self.received >= end { until.min(end) } else { until };
+        self.overtaken_until = Some(until).filter(|until| self.received < *until);
+        self.review();
+        self.overtaken_until.is_none()
     }
 
     /// The least start that is offered and not accepted. All from there is held for the node, whose
@@ -73,12 +152,14 @@ impl Service {
         log: &Log<B>,
         received: u64,
         limit: u64,
+        stale_until: u64,
     ) -> Self {
         Self {
             link,
             limit,
             lane: Lane::starting_at(log.cursor_at(received)),
             direct: received..u64::MAX,
+            stale_until,
             repairs: VecDeque::new(),
             probe: Probe::None,
             answered: true,
@@ -145,16 +226,25 @@ impl Service {
         received: u64,
         log: &Log<B>,
         multicast: &Lane,
-        (acknowledge_every, flush_to): (u64, u64),
+        Requests { acknowledge_every, flush_to, allowed }: Requests,
         sink: &mut impl Sink<B>,
     ) -> Progress {
         if !self.repairs.is_empty() && self.send_repairs(received, log, sink).is_none() {
             return Progress::Blocked;
         }
         if self.needs_its_lane() {
-            let (credit, window) = (self.limit, self.direct.end);
+            let stale = self.link.filter(|_| self.lane.cursor.offset < self.stale_until);
+            let (to, end) = stale
+                .map_or((self.target(), u64::MAX), |link| (Target::Repair(link), self.stale_until));
+            let end = end.min(allowed);
+            let (credit, window) = (self.limit.min(end), self.direct.end.min(end));
             let bounds = Bounds { received, credit, window, acknowledge_every, flush_to };
-            match self.lane.send(log, &bounds, self.target(), sink) {
+            match self.lane.send(log, &bounds, to, sink) {
+                Progress::Done
+                    if stale.is_some() && self.lane.cursor.offset >= self.stale_until =>
+                {
+                    return Progress::More;
+                }
                 Progress::Done => {}
                 unfinished => return unfinished,
             }

@@ -1,28 +1,34 @@
 //! The publisher's end of a stream.
 
+mod excerpt;
+mod extras;
+mod history;
 mod lane;
 mod log;
 mod member;
+mod members;
+mod pace;
+mod queue;
 mod tail;
 #[cfg(test)]
 mod tests;
 mod window;
 
 use std::net::Ipv4Addr;
-use std::ops::Range;
-use std::time::Duration;
 
+pub use excerpt::{Excerpt, Splicer};
+pub use extras::{Extras, Notice};
 use lane::{Bounds, Lane};
 pub use lane::{Port, Progress, Sink, Target};
 use log::Log;
 pub use member::Member;
-use member::{Match, Service};
+use member::Requests;
+pub use members::Resumption;
+pub use queue::{Queue, Worker};
 use tail::{Due, Tail};
 use window::Window;
 
-use crate::control::Status;
-use crate::id::Position;
-use crate::{LinkId, NodeId, Payload, SubscriptionId, Time, Topic, TypeTag};
+use crate::{LinkId, NodeId, Payload, Release, Time, Topic, TypeTag};
 
 pub struct Outgoing<B> {
     pub topic: Topic,
@@ -31,8 +37,13 @@ pub struct Outgoing<B> {
     pub log: Log<B>,
     pub members: Vec<Member>,
     pub closing: bool,
+    /// It has some as soon as any node is not waited for.
+    pub extras: Option<Box<Extras<B>>>,
+    /// Whether all that it carries counts as repair.
+    pub is_replay: bool,
     send_buffer: u64,
-    released: u64,
+    released: Release,
+    held_by: Option<NodeId>,
     flush_to: u64,
     lanes: Lanes,
     multicast: Lane,
@@ -46,17 +57,9 @@ pub struct Outgoing<B> {
 #[derive(Clone, Copy)]
 enum Lanes {
     Multicast,
-    /// That of the only member.
+    /// That of the first member, when no other is served.
     Link(LinkId),
     Other,
-}
-
-/// How a node took a stream up on a new link.
-#[derive(Debug, PartialEq)]
-pub enum Resumption {
-    Whole,
-    /// What it needs before this is no longer held.
-    From(Position),
 }
 
 impl<B: Payload> Outgoing<B> {
@@ -69,7 +72,10 @@ impl<B: Payload> Outgoing<B> {
             members: Vec::new(),
             closing: false,
             send_buffer: send_buffer as u64,
-            released: 0,
+            extras: None,
+            is_replay: false,
+            released: Release { settled: 0, room: 0 },
+            held_by: None,
             flush_to: 0,
             lanes: Lanes::Other,
             multicast: Lane::default(),
@@ -79,143 +85,56 @@ impl<B: Payload> Outgoing<B> {
         }
     }
 
-    fn index_of(&self, node: NodeId) -> Option<usize> {
-        self.members.iter().position(|member| member.node == node)
-    }
-
-    /// Matches a subscription from the next record on, and gives its start. Asking again changes
-    /// nothing. A closing stream takes nobody new.
-    pub fn add(&mut self, node: NodeId, subscription: SubscriptionId) -> Option<Position> {
-        let index = self.index_of(node);
-        let matches = index.map_or(&[][..], |index| &self.members[index].matches);
-        if let Some(known) = matches.iter().find(|each| each.subscription == subscription) {
-            return Some(known.start);
-        } else if self.closing {
-            return None;
-        }
-        let start = self.log.end();
-        let added = Match { subscription, start, confirmed: false };
-        match index {
-            Some(index) => self.members[index].matches.push(added),
-            None => {
-                let (matches, received) = (vec![added], start.offset);
-                self.members.reserve_exact(1);
-                self.members.push(Member { node, matches, received, skipped: 0, service: None });
-            }
-        }
-        Some(start)
-    }
-
-    pub fn remove(&mut self, node: NodeId, subscription: SubscriptionId) {
-        let Some(index) = self.index_of(node) else { return };
-        self.members[index].matches.retain(|each| each.subscription != subscription);
-        if self.members[index].matches.is_empty() {
-            self.members.remove(index);
-        }
-    }
-
-    /// Counts the subscription. On a new link, also serves the node from what it says it has.
-    pub fn accept(
-        &mut self,
-        (node, link): (NodeId, Option<LinkId>),
-        id: SubscriptionId,
-        status: &Status,
-    ) -> Option<Resumption> {
-        let index = self.index_of(node).filter(|_| status.received <= self.log.end().offset)?;
-        let member = &mut self.members[index];
-        member.matches.iter_mut().find(|each| each.subscription == id)?.confirmed = true;
-        if member.service.is_some() {
-            return None;
-        }
-        let held = self.log.start();
-        member.received = status.received.min(member.offered_from()).max(held.offset);
-        member.service = Some(Service::by_link(link, &self.log, member.received, status.limit));
-        Some(if status.received < held.offset { Resumption::From(held) } else { Resumption::Whole })
-    }
-
-    /// Sends the node nothing until it accepts the stream again.
-    pub fn suspend(&mut self, node: NodeId) {
-        if let Some(index) = self.index_of(node) {
-            self.members[index].service = None;
-        }
-    }
-
-    /// True if the node has skipped another message.
-    pub fn status(&mut self, node: NodeId, status: &Status, round_trip: Duration) -> bool {
-        let Some(index) = self.index_of(node) else { return false };
-        let member = &mut self.members[index];
-        let most = member.offered_from().min(self.log.end().offset);
-        let Some(service) = &mut member.service else { return false };
-        member.received = member.received.max(status.received.min(most));
-        (service.limit, service.answered) = (status.limit, true);
-        if status.answers_probe {
-            service.probe_answered();
-        }
-        if service.needs_its_lane() {
-            service.lane.skip_to(&self.log, member.received);
-        }
-        if service.is_on_multicast() {
-            self.tail.observe(round_trip);
-        }
-        std::mem::replace(&mut member.skipped, status.skipped) < status.skipped
-    }
-
-    /// True if multicast lost some of the hole.
-    pub fn repair(&mut self, node: NodeId, hole: Range<u64>) -> bool {
-        let Some(index) = self.index_of(node) else { return false };
-        let sharers = self.members.iter().filter_map(Member::on_multicast).count().max(1) as u64;
-        let Member { service: Some(service), received, .. } = &mut self.members[index] else {
-            return false;
-        };
-        let lost =
-            service.repair(hole.start.max(*received)..hole.end.min(self.multicast.cursor.offset));
-        if lost > 0 {
-            // Averaged, or a large audience would close the window with loss that each can bear.
-            self.window.lost(lost / sharers);
-        }
-        lost > 0
-    }
-
-    /// Chooses each node's route. `hears` gives the capacity of one that multicast may serve.
-    pub fn route(&mut self, hears: impl Fn(NodeId) -> Option<(u64, Duration)>) {
-        let mut in_use = self.members.iter().any(|member| member.on_multicast().is_some());
-        let mut ceiling = self.send_buffer;
-        for member in &mut self.members {
-            let Some(service) = &mut member.service else { continue };
-            let Some((capacity, round_trip)) = hears(member.node) else {
-                if service.is_on_multicast() {
-                    *service =
-                        Service::by_link(service.link, &self.log, member.received, service.limit);
-                }
-                continue;
-            };
-            ceiling = ceiling.min(capacity);
-            if !std::mem::replace(&mut in_use, true) {
-                self.multicast = Lane::starting_at(service.lane.cursor);
-            }
-            if !service.is_on_multicast() {
-                service.move_to_multicast(&self.multicast);
-                self.tail.observe(round_trip);
-            }
-        }
-        self.window.set_ceiling(ceiling);
-    }
-
     /// Has each node acknowledge the end of the stream as soon as it gets there.
     pub fn flush(&mut self) {
         self.flush_to = self.log.end().offset;
     }
 
-    /// Frees what every node has, and gives the new offset if it moved.
-    pub fn release(&mut self) -> Option<u64> {
-        let received = self.members.iter().map(|member| member.received);
-        let offset = received.min().unwrap_or(self.log.end().offset);
-        self.log.release(offset);
-        (std::mem::replace(&mut self.released, offset) != offset).then_some(offset)
+    pub fn settled(&self) -> u64 {
+        self.released.settled
     }
 
-    pub fn is_finished(&self) -> bool {
-        self.closing && self.released == self.log.end().offset
+    /// Frees what nobody is to get, and gives the new offsets if they moved.
+    pub fn release(&mut self, now: Time) -> Option<Release> {
+        let release = match self.extras.take() {
+            Some(mut extras) => {
+                let release = self.release_with(&mut extras, now);
+                self.extras = Some(extras);
+                release
+            }
+            None => {
+                let received = self.members.iter().map(|member| member.received);
+                let settled = received.min().unwrap_or(self.log.end().offset);
+                self.log.release(settled);
+                Release { settled, room: settled + self.send_buffer }
+            }
+        };
+        (std::mem::replace(&mut self.released, release) != release).then_some(release)
+    }
+
+    /// Whom the publisher waits for, if it has no room and that has changed.
+    #[inline]
+    pub fn new_holder(&mut self) -> Option<Option<NodeId>> {
+        (self.released.room <= self.log.end().offset).then(|| self.find_holder()).flatten()
+    }
+
+    #[inline(never)]
+    fn find_holder(&mut self) -> Option<Option<NodeId>> {
+        // On multicast all have as much as the one that is out of credit.
+        let limit = |it: &Member| it.service.as_ref().map(|service| service.limit);
+        let members = self.members.iter().map(|it| (it.needs(), limit(it), it.node));
+        let queues = self.extras.iter().flat_map(|it| &it.queues).filter(|it| !it.is_overtaken);
+        let queues = queues.filter_map(|it| Some((it.next.offset, None, it.workers.front()?.node)));
+        let is_in_the_way =
+            |needs: u64| needs.saturating_add(self.send_buffer) <= self.released.room;
+        let holder = members.chain(queues).min().filter(|it| is_in_the_way(it.0)).map(|it| it.2);
+        (std::mem::replace(&mut self.held_by, holder) != holder).then_some(holder)
+    }
+
+    pub fn is_finished(&self, now: Time) -> bool {
+        self.closing
+            && self.settled() == self.log.end().offset
+            && !self.extras.as_ref().is_some_and(|it| it.is_lingering(now))
     }
 
     /// Sends what was appended without a whole turn, if it is one frame on one lane. Every other
@@ -240,17 +159,26 @@ impl<B: Payload> Outgoing<B> {
     pub fn send(&mut self, now: Time, sink: &mut impl Sink<B>) -> Progress {
         let (mut progress, mut needs_links) = (Progress::Done, false);
         let (mut floor, mut credit) = (u64::MAX, u64::MAX);
+        let (acknowledge_every, flush_to) = (self.send_buffer / 4, self.flush_to);
+        let requests = Requests { acknowledge_every, flush_to, allowed: self.allowed() };
         for Member { received, service, .. } in &mut self.members {
             let Some(service) = service else { continue };
             if service.uses_its_link() {
-                let (log, requests) = (&self.log, (self.send_buffer / 4, self.flush_to));
-                progress =
-                    progress.max(service.send(*received, log, &self.multicast, requests, sink));
+                progress = progress.max(service.send(
+                    *received,
+                    &self.log,
+                    &self.multicast,
+                    requests,
+                    sink,
+                ));
                 needs_links |= service.needs_its_lane();
             }
             if service.is_on_multicast() {
                 (floor, credit) = (floor.min(*received), credit.min(service.limit));
             }
+        }
+        if self.extras.is_some() {
+            (floor, credit) = self.multicast_pacers().unwrap_or((floor, credit));
         }
         let by_link = sink.taken();
         if floor != u64::MAX {
@@ -262,15 +190,29 @@ impl<B: Payload> Outgoing<B> {
         if sink.taken() > 0 {
             self.tail.keep_watching(now);
         }
+        // Queue groups are dealt to only in a turn.
+        let has_queues = self.extras.as_ref().is_some_and(|it| !it.queues.is_empty());
         self.lanes = match (&self.members[..], floor != u64::MAX) {
-            _ if progress != Progress::Done => Lanes::Other,
+            _ if progress != Progress::Done || has_queues => Lanes::Other,
             (_, true) if !needs_links => Lanes::Multicast,
-            ([Member { service: Some(only), .. }], false) => {
-                only.link.map_or(Lanes::Other, Lanes::Link)
+            ([Member { service: Some(first), .. }, rest @ ..], false)
+                if rest.iter().all(|it| it.service.is_none()) =>
+            {
+                first.link.map_or(Lanes::Other, Lanes::Link)
             }
             _ => Lanes::Other,
         };
         progress
+    }
+
+    /// Multicast keeps the pace of the slowest that is waited for or, with none, of the fastest.
+    #[inline(never)]
+    fn multicast_pacers(&self) -> Option<(u64, u64)> {
+        let bounds = |it: &Member| Some((it.received, it.on_multicast()?.limit));
+        let waited_for = self.members.iter().filter(|it| it.is_waited_for()).filter_map(bounds);
+        let slowest = waited_for.reduce(|a, b| (a.0.min(b.0), a.1.min(b.1)));
+        let all = self.members.iter().filter_map(bounds);
+        slowest.or_else(|| all.reduce(|a, b| (a.0.max(b.0), a.1.max(b.1))))
     }
 
     fn send_to_group(&mut self, floor: u64, credit: u64, sink: &mut impl Sink<B>) -> Progress {
@@ -278,14 +220,21 @@ impl<B: Payload> Outgoing<B> {
         self.multicast_floor = floor;
         self.multicast.skip_to(&self.log, floor);
         let (size, flush_to) = (self.window.size(), self.flush_to);
-        let (received, window, acknowledge_every) = (floor, floor + size, size / 4);
+        let (received, acknowledge_every, allowed) = (floor, size / 4, self.allowed());
+        let (window, credit) = (allowed.min(floor + size), allowed.min(credit));
         let bounds = Bounds { received, credit, window, acknowledge_every, flush_to };
         self.multicast.send(&self.log, &bounds, Target::Group(self.group), sink)
     }
 
+    /// The only timer that [`send_if_clear`](Self::send_if_clear) moves.
+    #[inline]
+    pub fn tail_deadline(&self) -> Time {
+        self.tail.deadline()
+    }
+
     #[inline]
     pub fn deadline(&self) -> Time {
-        self.tail.deadline()
+        self.extras.iter().map(|it| it.wake_at).fold(self.tail.deadline(), Ord::min)
     }
 
     pub fn handle_timeout(&mut self, now: Time) {

@@ -1,7 +1,11 @@
+use std::ops::Range;
+use std::time::Duration;
+
 use super::log::{Cursor, Long};
 use super::*;
-use crate::StreamId;
+use crate::control::{Accept, Status, Uptake};
 use crate::record::{self, Header, MESSAGE};
+use crate::{Name, Role, StreamId, SubscriptionId};
 
 impl Payload for &'static [u8] {
     fn slice(&self, range: Range<usize>) -> Self {
@@ -55,21 +59,27 @@ fn a_record_that_starts_before_the_limit_goes_whole_and_the_next_waits() {
 #[test]
 fn what_was_offered_is_held_though_the_nodes_earlier_reader_has_it() {
     let (node, [first, second]) = (NodeId(1), [1, 2].map(SubscriptionId));
-    let (topic, tag) = (Topic::new("a").unwrap(), TypeTag::new("", ""));
+    let (topic, tag) = (Topic::new("a").unwrap(), TypeTag::new("", "", ""));
     let mut outgoing = Outgoing::new(topic, tag, Ipv4Addr::BROADCAST, 1 << 20);
     let status = |received| {
         let stream = StreamId(0);
         Status { stream, received, limit: 1 << 20, skipped: 0, answers_probe: false }
     };
-    outgoing.add(node, first);
-    outgoing.accept((node, None), first, &status(0));
-    let start = outgoing.add(node, second).unwrap();
+    let accept = |subscription, received| Accept {
+        subscription,
+        status: status(received),
+        uptake: Uptake::New,
+        history_until: None,
+    };
+    outgoing.add(node, &Name::lossy(""), first, &Role::Lossless);
+    outgoing.accept(node, None, &accept(first, 0));
+    let start = outgoing.add(node, &Name::lossy(""), second, &Role::Lossless);
     outgoing.log.append(records(&[32]), 1);
     outgoing.status(node, &status(32), Duration::ZERO);
-    outgoing.release();
+    outgoing.release(Time::ZERO);
 
     outgoing.remove(node, first);
     outgoing.suspend(node);
-    let resumption = outgoing.accept((node, None), second, &status(start.offset));
+    let resumption = outgoing.accept(node, None, &accept(second, start.offset));
     assert_eq!(resumption, Some(Resumption::Whole));
 }

@@ -1,0 +1,228 @@
+//! What one subscriber gets of one stream: from its start, after its history, and unless it skips.
+
+use std::cell::{Cell, RefCell};
+use std::collections::BTreeMap;
+use std::ops::Range;
+use std::rc::Rc;
+use std::sync::Arc;
+
+use fabricast_fabric::memory::{Bytes, Payload};
+use fabricast_wire::record::{self, Header, MAX_LABEL, MAX_MESSAGE};
+use fabricast_wire::{
+    Attachment, Interest, Item, Pacing, Part, Position, REPAIRED, Role, Source, SubscriptionId,
+};
+
+use crate::handoff::{Chute, Feed, Notice, OpenGap, Post, Run, Singles};
+
+/// Live bytes that a subscriber may leave unread, beyond its credit, while it catches up on history.
+const CATCH_UP: u64 = 64 << 20;
+/// While a message of this size is held, the next comes only if it is asked for.
+const LONG: usize = 16 << 20;
+
+pub struct Subscription {
+    pub chute: Chute,
+    skips: bool,
+    /// Messages of any other type are converted.
+    fingerprint: Option<u64>,
+    /// What is left of `CATCH_UP`.
+    allowance: u64,
+    /// Live streams whose history is not over.
+    held: BTreeMap<Source, (Arc<Feed>, Vec<Post>)>,
+}
+
+impl Subscription {
+    pub fn new(Interest { role, tag, .. }: &Interest, chute: Chute) -> Self {
+        let fingerprint = Some(tag.fingerprint).filter(|_| *role != Role::Tap);
+        Self { chute, skips: role.skips(), fingerprint, allowance: CATCH_UP, held: BTreeMap::new() }
+    }
+
+    pub fn go_live(&mut self, source: Source, missed: Range<u64>) {
+        let Some((feed, posts)) = self.held.remove(&source) else { return };
+        let gap = (!missed.is_empty()).then(|| Post::Gap(OpenGap::new(feed, missed, 0)));
+        gap.into_iter().chain(posts).for_each(|post| self.chute.push(post));
+    }
+}
+
+pub struct Reader {
+    pub id: SubscriptionId,
+    pub subscription: Rc<RefCell<Subscription>>,
+    pub feed: Arc<Feed>,
+    pub skips: bool,
+    /// Whether each message must be claimed or converted.
+    takes_singles: bool,
+    /// What lies before this is not for it.
+    start: Position,
+    /// What it misses now joins this.
+    gap: Option<Arc<OpenGap>>,
+    /// It counts as having consumed this much, from its allowance.
+    excused_to: Cell<u64>,
+}
+
+impl Reader {
+    pub fn new(subscription: Rc<RefCell<Subscription>>, attachment: Attachment) -> Self {
+        let Attachment { subscription: id, source, fingerprint, start, part, .. } = attachment;
+        let (feed, mut own) = (Arc::new(Feed::new(attachment)), subscription.borrow_mut());
+        if part == Part::AfterHistory {
+            own.held.insert(source, (feed.clone(), Vec::new()));
+        }
+        let skips = own.skips && part != Part::History;
+        let takes_singles =
+            part == Part::Share || own.fingerprint.is_some_and(|it| it != fingerprint);
+        drop(own);
+        Self {
+            id,
+            subscription,
+            feed,
+            skips,
+            takes_singles,
+            start,
+            gap: None,
+            excused_to: 0.into(),
+        }
+    }
+
+    pub fn consumed(&self) -> u64 {
+        self.feed.consumed().max(self.excused_to.get())
+    }
+
+    pub fn is_skipping(&self) -> bool {
+        self.gap.is_some()
+    }
+
+    fn is_held(&self, own: &Subscription) -> bool {
+        self.feed.part == Part::AfterHistory && own.held.contains_key(&self.feed.origin.source)
+    }
+
+    /// The sequence from which runs can be pushed to its chute as they are, if they can.
+    pub fn plain_from(&self) -> Option<u64> {
+        let is_plain = !self.takes_singles
+            && !self.is_skipping()
+            && !self.is_held(&self.subscription.borrow());
+        is_plain.then_some(self.start.sequence)
+    }
+
+    /// Whether it should not be lent this block.
+    pub fn hoards(&self, block: usize, quota: u32) -> bool {
+        let mut own = self.subscription.borrow_mut();
+        !self.is_skipping()
+            && (self.is_held(&own) || (!own.chute.is_on(block) && own.chute.is_at_quota(quota)))
+    }
+
+    /// For a reader that skips. The item joins a gap if the reader is far behind, unless credit
+    /// keeps its `pace`. Gives the gap if that is new.
+    pub fn skip_if_behind(
+        &mut self,
+        item: &Item<Bytes>,
+        pacing: Pacing,
+        pace: Option<u64>,
+    ) -> Option<Post> {
+        let (sequences, len) = match item {
+            Item::Messages { records, first_sequence } => {
+                let (first, (_, count)) = (
+                    first_sequence & !REPAIRED,
+                    record::whole_messages(records, MAX_MESSAGE + MAX_LABEL),
+                );
+                (first..first + count, records.len() as u64)
+            }
+            Item::Gap(sequences) => (sequences.clone(), pacing.through),
+            Item::Arriving { .. } => return None,
+            Item::Lost { .. } => {
+                self.gap = None;
+                return None;
+            }
+        };
+        self.gap = self.gap.take().filter(|gap| gap.extend(sequences.end, pacing.through));
+        let (consumed, start) = (self.consumed(), pacing.through - len);
+        let is_behind =
+            start > consumed + 2 * pacing.window && pace.is_none_or(|pace| consumed < pace);
+        (is_behind && !self.is_skipping()).then(|| {
+            Post::Gap(
+                self.gap.insert(OpenGap::new(self.feed.clone(), sequences, pacing.through)).clone(),
+            )
+        })
+    }
+
+    pub fn post(&self, own: &mut Subscription, post: Post) {
+        let is_history_due = self.feed.part == Part::AfterHistory;
+        match is_history_due.then(|| own.held.get_mut(&self.feed.origin.source)).flatten() {
+            Some((_, posts)) => posts.push(post),
+            None => own.chute.push(post),
+        }
+    }
+
+    pub fn deliver(&self, own: &mut Subscription, item: Item<Bytes>, pacing: Pacing) {
+        let (feed, through) = (self.feed.clone(), pacing.through);
+        match part_from(self.start, item, through) {
+            Some(Item::Messages { records, first_sequence }) => {
+                self.deliver_run(own, Run { records, feed, first_sequence }, pacing);
+            }
+            Some(Item::Gap(sequences)) => {
+                own.chute.set_arriving(0, 0);
+                self.post(own, Post::Gap(OpenGap::new(feed, sequences, through)));
+            }
+            Some(Item::Lost { next_sequence }) => {
+                let origin = feed.origin.clone();
+                self.post(own, Post::Notice(Notice::Lost { origin, next_sequence }.into()));
+            }
+            Some(Item::Arriving { have, size }) => own.chute.set_arriving(have, size),
+            None => {}
+        }
+    }
+
+    fn deliver_run(
+        &self,
+        own: &mut Subscription,
+        run: Run,
+        Pacing { through, report, window }: Pacing,
+    ) {
+        let is_long = run.records.len() >= LONG
+            && Header::read(&run.records).is_some_and(|it| it.size() == run.records.len());
+        let receipt = || Post::Receipt(self.feed.clone(), through);
+        if report && !is_long {
+            self.post(own, receipt());
+        }
+        if report && self.feed.part == Part::AfterHistory {
+            let unread = through.saturating_sub(self.consumed());
+            if through.saturating_sub(self.feed.consumed()) > window / 2 && unread <= own.allowance
+            {
+                own.allowance -= unread;
+                self.excused_to.set(through);
+            }
+        }
+        if run.records.pins_more() && !self.is_held(own) {
+            own.chute.move_to(run.records.block_id());
+        }
+        if !self.takes_singles && !is_long {
+            return self.post(own, Post::Run(run));
+        }
+        let singles = Singles { run, credit_on_drop: is_long.then_some(through) };
+        self.post(own, Post::Notice(Notice::Singles(singles).into()));
+        if is_long {
+            self.post(own, receipt());
+        }
+    }
+}
+
+/// What lies at or after `start`, of an item that ends at `through`.
+#[inline]
+fn part_from(start: Position, item: Item<Bytes>, through: u64) -> Option<Item<Bytes>> {
+    Some(match item {
+        Item::Lost { next_sequence } => {
+            Item::Lost { next_sequence: next_sequence.max(start.sequence) }
+        }
+        // It comes with the offset where its record starts.
+        Item::Arriving { .. } => (through >= start.offset).then_some(item)?,
+        _ if through <= start.offset => return None,
+        Item::Gap(missed) => {
+            Item::Gap(missed.start.max(start.sequence).min(missed.end - 1)..missed.end)
+        }
+        Item::Messages { mut records, mut first_sequence } => {
+            while through - start.offset < records.len() as u64 {
+                records = records.slice(Header::read(&records)?.size()..records.len());
+                first_sequence += 1;
+            }
+            // Only a start inside a record, which no sound publisher offers, leaves nothing.
+            (!records.is_empty()).then_some(Item::Messages { records, first_sequence })?
+        }
+    })
+}

@@ -1,0 +1,50 @@
+//! What the engine has learnt for a publisher.
+
+use fabricast_wire::{MAX_PEERS, Mismatch, Name, NodeId};
+
+/// A matched node that was evicted, or that missed a message.
+pub struct Abandoned {
+    pub node: NodeId,
+    pub name: Name,
+    /// The offset that it had reached, and the first sequence not known to be consumed.
+    pub received: u64,
+    pub taken: u64,
+    pub(crate) has_gap: bool,
+}
+
+#[derive(Default)]
+pub struct Progress {
+    pub subscribers: usize,
+    /// How many get each message. `None` until the engine has matched the publisher.
+    pub recipients: Option<usize>,
+    pub held_by: Option<Name>,
+    /// Nodes that are not waited for, though they asked to be.
+    pub overtaken: Vec<Name>,
+    pub was_ever_heard: bool,
+    pub mismatch: Option<Box<Mismatch>>,
+    pub abandoned: Vec<Abandoned>,
+    /// The stream is closed, and every matched node has all of it.
+    pub finished: bool,
+    /// What was published after this offset came too late for the broker's shutdown.
+    pub closed_at: Option<u64>,
+    /// The engine has let go of the stream, finished or not.
+    pub stopped: bool,
+}
+
+impl Progress {
+    pub(crate) fn abandon(&mut self, abandoned: Abandoned) {
+        // An earlier eviction that was never made good says more. So do the first thousand nodes.
+        let known = self.abandoned.iter().any(|each| each.node == abandoned.node);
+        if !known && self.abandoned.len() < MAX_PEERS {
+            self.abandoned.push(abandoned);
+        }
+    }
+
+    /// The node is back. A gap, once it has one, is never made good.
+    pub(crate) fn resume(&mut self, node: NodeId, with_gap: bool) {
+        self.abandoned.retain_mut(|each| {
+            each.has_gap |= each.node == node && with_gap;
+            each.node != node || each.has_gap
+        });
+    }
+}
