@@ -67,7 +67,12 @@ impl<T: Decode + ?Sized> Sample<T> {
         sequence: u64,
     ) -> Result<Self, BoxedError> {
         T::validate(&records[place.clone()])?;
-        Ok(Self { record: records.slice(place), feed: feed.clone(), sequence, message: PhantomData })
+        Ok(Self {
+            record: records.slice(place),
+            feed: feed.clone(),
+            sequence,
+            message: PhantomData,
+        })
     }
 }
 

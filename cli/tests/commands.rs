@@ -151,12 +151,12 @@ fn flags_win_over_variables_which_win_over_the_file() {
 fn bad_input_says_what_is_wrong() {
     for (arguments, words) in [
         ("sub a..b", "invalid pattern"),
-("sub a.>.b", "so it comes last"),
-("pub a.*", "`*` and `>` are for subscribers"),
-("pub t --history 99999999999", "max_history_size"),
-("pub t --wait-for 1 --file missing", "\"missing\": No such file"),
-("sub t --output /dev/null/x", "cannot save files in"),
-("request nobody hello", "no responders for nobody"),
+        ("sub a.>.b", "so it comes last"),
+        ("pub a.*", "`*` and `>` are for subscribers"),
+        ("pub t --history 99999999999", "max_history_size"),
+        ("pub t --wait-for 1 --file missing", "\"missing\": No such file"),
+        ("sub t --output /dev/null/x", "cannot save files in"),
+        ("request nobody hello", "no responders for nobody"),
         ("sub t --fabric rdma", "no RDMA device"),
         ("--bind 192.0.2.77 pub t", "not an address of this host"),
         ("bench latency --size 4", "--size 4 is not from 8"),

@@ -3,6 +3,7 @@
 
 mod faults;
 mod ledger;
+mod service;
 mod workload;
 
 use std::collections::{BTreeMap, BTreeSet};
@@ -15,7 +16,7 @@ use fabricast::testing::{self, Host, Nic, Simulation, Transport};
 use fabricast::{Broker, Config, ConfigBuilder, Event, Fault, Route, Routing};
 use fastrand::Rng;
 pub use faults::Trouble;
-use ledger::{PublisherRecord, SubscriberRecord};
+use ledger::Role;
 use workload::{Phase, Program, ROUND, Stage};
 
 /// The trace of the run, or the command that replays its failure.
@@ -90,7 +91,10 @@ impl Scenario {
         if random.u8(..4) == 0 || nodes.iter().any(|node| !node.host.nic().multicast) {
             config = config.peer(nodes[0].host.address());
         }
-        let stage = Rc::<Stage>::default();
+        let stage = Rc::new(Stage { uses_options: random.u8(..4) > 0, ..Stage::default() });
+        if random.u8(..6) == 0 {
+            config = config.repair_rate(random.usize(20_000_000..1_000_000_000));
+        }
         let may_evict = random.u8(..3) == 0;
         stage.ledger.borrow_mut().may_evict = may_evict;
         let span =
@@ -137,38 +141,30 @@ impl Scenario {
         self.say(format_args!("{index} starts on {:?}", self.nodes[index].host.nic()));
     }
 
-    /// A publisher, a subscriber or both, on that node or any.
+    /// A publisher, subscribers, and at times a requester and a responder, on that node or any.
     fn add_programs(&mut self, node: Option<usize>) {
-        for publishes in [true, false, false] {
+        for kind in 0..5 {
             let host = node.unwrap_or(self.random.usize(..self.nodes.len()));
             let topic = self.random.usize(..self.topics);
             let Some(broker) = self.nodes[host].broker.clone() else { continue };
-            let (node, name) = (broker.name().to_string(), format!("topic.{topic}"));
-            let mut ledger = self.stage.ledger.borrow_mut();
-            let program = Program {
-                number: if publishes { ledger.publishers.len() } else { ledger.subscribers.len() },
+            let ledger = self.stage.ledger.borrow();
+            let is_taken =
+                ledger.publishers.iter().any(|it| *broker.name() == &*it.node && it.topic == topic);
+            let mut program = Program {
+                number: if kind == 0 { ledger.publishers.len() } else { ledger.subscribers.len() },
                 host: self.nodes[host].host.clone(),
                 stage: self.stage.clone(),
                 random: self.random.fork(),
                 span: self.span,
             };
-            let role = if publishes { "publisher" } else { "subscriber" };
-            let news = format!("{role} {} of {name} on {node}", program.number);
-            if !publishes {
-                ledger.subscribers.push(SubscriberRecord {
-                    host,
-                    node,
-                    topic,
-                    ..Default::default()
-                });
-                self.nodes[host].host.spawn(program.subscribe(broker.subscribe(&name).unwrap()));
-            } else if !ledger.publishers.iter().any(|it| it.node == node && it.topic == topic) {
-                ledger.publishers.push(PublisherRecord { host, node, topic, ..Default::default() });
-                self.nodes[host].host.spawn(program.publish(broker.publisher(&name).unwrap()));
-            } else {
-                continue;
+            drop(ledger);
+            match kind {
+                0 if !is_taken => self.say(program.start_publisher(&broker, host, topic)),
+                1 | 2 => self.say(program.start_subscriber(&broker, host, topic)),
+                3 if program.one_in(5) => program.start_responder(&broker, host),
+                4 if program.one_in(5) => program.start_requester(&broker, host),
+                _ => {}
             }
-            self.say(news);
         }
     }
 
@@ -177,9 +173,15 @@ impl Scenario {
         let open = ledger.publishers.iter().filter(|it| !it.closed && !it.killed);
         open.into_iter().find_map(|it| {
             let matched: usize = it.audience.iter().map(|node| node.subscribers).sum();
-            (matched != ledger.listeners(it.topic).count())
-                .then(|| format!("topic {} on {} has {:?}", it.topic, it.node, it.audience))
+            (matched
+                != ledger.listeners(it.topic).filter(|(_, it)| it.wish.role != Role::Tap).count())
+            .then(|| format!("topic {} on {} has {:?}", it.topic, it.node, it.audience))
         })
+    }
+
+    fn first_unanswered(&self) -> Option<String> {
+        let host = *self.stage.unanswered.borrow().first()?;
+        self.stage.responders.borrow().first().map(|_| format!("requests from {host} fail"))
     }
 
     fn wait_for_matches(&mut self) {
@@ -190,6 +192,7 @@ impl Scenario {
         for index in 0..ledger.publishers.len() {
             let owes = ledger
                 .listeners(ledger.publishers[index].topic)
+                .filter(|(_, it)| it.wish.role != Role::Tap)
                 .map(|(number, _)| number)
                 .collect();
             ledger.publishers[index].owes = owes;
@@ -247,6 +250,10 @@ impl Scenario {
                 host.set_frozen(crashes);
                 host.kill();
                 drop(broker);
+                self.stage.has_killed.set(true);
+                for hosts in [&self.stage.responders, &self.stage.unanswered] {
+                    hosts.borrow_mut().retain(|each| *each != node);
+                }
                 let ledger = &mut *self.stage.ledger.borrow_mut();
                 ledger
                     .publishers
@@ -270,7 +277,10 @@ impl Scenario {
     fn first_on_link(&self) -> Option<String> {
         let ledger = self.stage.ledger.borrow();
         ledger.publishers.iter().filter(|it| !it.closed && !it.killed).find_map(|publisher| {
-            let hosts = ledger.listeners(publisher.topic).map(|(_, it)| (it.host, &it.node));
+            let listeners = ledger.listeners(publisher.topic);
+            let hosts = listeners
+                .filter(|(_, it)| matches!(it.wish.role, Role::Lossless | Role::Skipping))
+                .map(|(_, it)| (it.host, &it.node));
             let remote: BTreeSet<_> = hosts.filter(|(host, _)| *host != publisher.host).collect();
             let wanted = self.routing == Routing::Multicast
                 || (self.routing == Routing::Auto && remote.len() >= 2);
@@ -280,7 +290,10 @@ impl Scenario {
                 wanted && ours.multicast && theirs.multicast && ours.mtu <= theirs.mtu
             });
             let on_link = |node: &str| {
-                publisher.audience.iter().any(|it| it.node == node && it.route == Route::Link)
+                publisher
+                    .audience
+                    .iter()
+                    .any(|it| it.node == node && it.queue.is_none() && it.route == Route::Link)
             };
             let (_, node) = hearing.into_iter().find(|(_, node)| on_link(node))?;
             Some(format!("{} still serves {node} by link", publisher.node))
@@ -304,6 +317,7 @@ impl Scenario {
             self.simulation.run_for(ROUND + ROUND / 7);
             let problem = (self.stage.ledger.borrow().first_debt())
                 .or_else(|| self.first_unmatched())
+                .or_else(|| self.first_unanswered())
                 .or_else(|| self.first_on_link())
                 .or_else(|| {
                     (self.bytes_repaired() != repaired).then(|| "multicast still loses".into())
