@@ -135,7 +135,7 @@ bench() {
   install valgrind ucx-utils libbsd-dev uuid-dev libzmq3-dev python3-venv
   [ -e "$target/release/nats-server" ] || update_lists
   integration/peers/build "$target"
-  cargo build --release --workspace --bin fabricast --bin bench --bin floor --bin cost "${features[@]}"
+  cargo build --release --workspace --bin fabricast --bin bench --bin floor --bin cost --bin topics "${features[@]}"
   integration/isolate "$target/release/bench" "$@"
 }
 

@@ -11,7 +11,7 @@ use anyhow::{Context, Result, ensure};
 use clap::Args;
 use fabricast::{Broker, History, PublishError, Publisher, PublisherOptions, block_for};
 
-use crate::{progress, tell};
+use crate::{progress, signals, tell};
 
 const SILENT_WAIT: Duration = Duration::from_secs(3);
 
@@ -62,6 +62,7 @@ pub fn run(broker: &Broker, options: &Options, longest: usize) -> Result<ExitCod
         }),
     };
     if options.stay && copied.is_ok() {
+        signals::leave_the_end_to_us();
         publisher.flush_blocking()?;
         let mut until_the_end = broker.events();
         while until_the_end.recv_blocking().is_some() {}

@@ -2,6 +2,7 @@
 
 use std::process::{ExitCode, exit};
 use std::sync::OnceLock;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::thread;
 use std::time::Duration;
 
@@ -15,6 +16,7 @@ use crate::tell;
 const LAST_WORDS: Duration = Duration::from_secs(2);
 
 static STATUS: OnceLock<u8> = OnceLock::new();
+static ENDS_BY_ITSELF: AtomicBool = AtomicBool::new(false);
 
 pub fn catch() -> std::io::Result<Signals> {
     Signals::new([SIGINT, SIGTERM, SIGHUP])
@@ -25,6 +27,11 @@ pub fn status() -> Option<ExitCode> {
     STATUS.get().map(|&status| status.into())
 }
 
+/// From now on, the command notices when the broker stops, and chooses its own exit status.
+pub fn leave_the_end_to_us() {
+    ENDS_BY_ITSELF.store(true, Ordering::Relaxed);
+}
+
 /// Without a goodbye, peers would wait out their timeout. A second signal ends the process at once.
 pub fn say_goodbye_on(mut signals: Signals, broker: Broker, ends_by_itself: bool) {
     thread::spawn(move || {
@@ -33,7 +40,7 @@ pub fn say_goodbye_on(mut signals: Signals, broker: Broker, ends_by_itself: bool
         let status = i32::from(*STATUS.get_or_init(|| 128 + signal as u8));
         thread::spawn(move || {
             broker.shutdown_blocking();
-            if ends_by_itself {
+            if ends_by_itself || ENDS_BY_ITSELF.load(Ordering::Relaxed) {
                 thread::sleep(LAST_WORDS);
                 // Standard error may be stuck too.
                 thread::spawn(|| tell("the output is stuck, so some messages were not written"));

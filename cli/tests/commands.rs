@@ -189,3 +189,31 @@ fn bench_measures_each_size_and_server_on_this_host() {
     assert_eq!((trips.len(), trips[0]["round_trips"].as_u64()), (1, Some(100)));
     assert!(trips[0]["p50_us"].as_f64() > Some(0.0));
 }
+
+#[test]
+fn files_are_saved_under_their_names_and_replace_none() {
+    let folder = tempfile::tempdir().unwrap();
+    let run = |arguments| fabricast("files", arguments).current_dir(&folder).spawn().unwrap();
+    std::fs::write(folder.path().join("model.bin"), vec![7; 3_000_000]).unwrap();
+    std::fs::write(folder.path().join(".profile"), "").unwrap();
+    let subscriber = run("sub a/t --count 3 --output out");
+    let published = run("pub a/t --wait-for 1 --file model.bin --file model.bin --file .profile");
+    assert!(published.wait_with_output().unwrap().status.success());
+    let printed = subscriber.wait_with_output().unwrap().stdout;
+    assert_eq!(String::from_utf8_lossy(&printed), "out/model.bin\nout/model.bin.1\nout/a_t.2\n");
+    assert_eq!(std::fs::read(folder.path().join("out/model.bin.1")).unwrap(), vec![7; 3_000_000]);
+    assert_eq!(std::fs::read_dir(folder.path().join("out")).unwrap().count(), 3);
+}
+
+#[test]
+fn a_tap_shows_what_was_published_as_text() {
+    let mut publisher = fabricast("tap", "pub logs.web --name web --rate 100").spawn().unwrap();
+    publisher.stdin.as_mut().unwrap().write_all(&b"a\x1b[2J\tb\n".repeat(6000)).unwrap();
+    let line = fabricast("tap", "tap logs.> --count 1").output().unwrap().stdout;
+    let columns: Vec<_> = str::from_utf8(&line).unwrap().trim_end().split('\t').collect();
+    assert!(
+        matches!(columns[..], ["logs.web", "web", _, "raw bytes", "7 B", r#""a\u{1b}[2J\tb""#]),
+        "{columns:?}"
+    );
+    terminate(publisher);
+}

@@ -17,6 +17,8 @@ pub enum Job {
     ReceiveSamples,
     /// One message, from `try_publish` on one node to the drop of its sample on the other.
     Lone,
+    /// The same, with 10,000 other topics, each matched by a pattern of its own.
+    LoneAmongMany,
     /// All the work of a publisher's node, in the simulator.
     ServeTwo,
     ServeSixtyFour,

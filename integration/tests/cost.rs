@@ -21,6 +21,13 @@ fn a_message_costs_no_more_instructions_than_its_budget() {
 
 #[test]
 #[ignore = "needs valgrind and a release build: ./x test"]
+fn other_topics_and_patterns_cost_a_message_nothing() {
+    let [alone, among_many] = [Job::Lone, Job::LoneAmongMany].map(instructions);
+    assert!(among_many < 1.02 * alone, "{alone} and {among_many}");
+}
+
+#[test]
+#[ignore = "needs valgrind and a release build: ./x test"]
 fn sixty_four_subscribers_cost_a_publisher_less_than_twice_what_two_do() {
     let [two, many] = [Job::ServeTwo, Job::ServeSixtyFour].map(instructions);
     assert!(many < 2.0 * two, "{two} and {many}");

@@ -112,6 +112,8 @@ pub struct Plan {
 pub enum Outcome {
     Throughput(Throughput),
     Latency(Latency),
+    /// Of the process, in bytes.
+    PeakMemory(u64),
 }
 
 impl Plan {

@@ -3,13 +3,22 @@
 mod config;
 mod delivery;
 mod flow;
+mod history;
+mod queues;
+mod requests;
 mod runners;
+mod slow;
 mod types;
+mod wildcards;
+mod witnesses;
 
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::Duration;
 
-use fabricast::{Broker, Config, ConfigBuilder, Event, Events, Schema, block_for};
+use fabricast::{
+    Broker, Config, ConfigBuilder, Event, Events, PublisherOptions, Schema, SubscriberOptions,
+    block_for,
+};
 use rkyv::{Archive, Deserialize, Serialize};
 
 #[derive(Archive, Serialize, Deserialize, Schema, Debug, PartialEq)]
@@ -22,6 +31,8 @@ struct Quote {
 fn quote(size: u32) -> Quote {
     Quote { symbol: "a symbol too long to lie inline".into(), bid: 1.5, size }
 }
+
+const MINUTE: Duration = Duration::from_secs(60);
 
 /// Nodes that meet each other, and no other test's.
 struct Cluster(ConfigBuilder);
@@ -49,7 +60,7 @@ impl Cluster {
 
 #[track_caller]
 fn wait<T>(future: impl Future<Output = T>) -> T {
-    block_for(Duration::from_secs(60), future).expect("the test is stuck")
+    block_for(MINUTE, future).expect("the test is stuck")
 }
 
 #[track_caller]

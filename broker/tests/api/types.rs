@@ -181,3 +181,70 @@ fn a_bad_topic_or_alignment_is_refused() {
     assert!(matches!(broker.publisher::<Wide>("wide"), Err(Error::Alignment { align: 64, .. })));
     assert!(matches!(broker.subscribe::<[u8]>("a..b"), Err(Error::Topic(_))));
 }
+
+mod old {
+    #[derive(rkyv::Archive, rkyv::Serialize, fabricast::Schema)]
+    pub struct Quote {
+        pub symbol: String,
+        pub bid: f32,
+    }
+}
+
+#[test]
+fn a_subscriber_converts_the_older_types_that_it_declares() {
+    let cluster = Cluster::new();
+    let [a, b] = ["a", "b"].map(|name| cluster.start(name));
+    let upgrade = |it: &old::ArchivedQuote| Quote {
+        symbol: it.symbol.repeat(9),
+        bid: it.bid.to_native().into(),
+        size: 0,
+    };
+    let options = SubscriberOptions::new().also_accept::<old::Quote>(upgrade);
+    let mut subscriber = b.subscribe_with::<Quote>("quotes", options).unwrap();
+    let (mut older, mut newer) =
+        (a.publisher::<old::Quote>("quotes").unwrap(), a.publisher::<Quote>("quotes").unwrap());
+    wait(older.wait_for_subscribers(1)).and(wait(newer.wait_for_subscribers(1))).unwrap();
+
+    (0..100).for_each(|len| {
+        older
+            .try_publish_keyed("k", &old::Quote { symbol: "x".repeat(len * 50), bid: 2.0 })
+            .unwrap()
+    });
+    for sequence in 0..100 {
+        let sample = wait(subscriber.recv()).unwrap();
+        assert_eq!((sample.sequence(), sample.key()), (sequence, &b"k"[..]));
+        assert_eq!((sample.symbol.len() as u64, sample.bid.to_native()), (sequence * 450, 2.0));
+    }
+    newer.try_publish(&quote(5)).unwrap();
+    assert_eq!(wait(subscriber.recv()).unwrap().size, 5);
+}
+
+#[test]
+fn a_mismatch_names_the_first_field_that_differs() {
+    #[derive(Archive, Serialize, Schema)]
+    #[expect(dead_code)]
+    enum Book<T> {
+        Empty,
+        Full { depth: (u8, u8), levels: Vec<T> },
+    }
+    #[derive(Archive, Serialize, Schema)]
+    struct Longer {
+        symbol: String,
+        bid: f32,
+        ask: f32,
+    }
+    fn difference<A: fabricast::Encode, B: fabricast::Decode>() -> String {
+        let broker = Cluster::new().start("a");
+        let (_publisher, mut subscriber) =
+            (broker.publisher::<A>("t"), broker.subscribe::<B>("t").unwrap());
+        wait(subscriber.recv()).unwrap_err().to_string().split_once("differ at ").unwrap().1.into()
+    }
+    assert_eq!(
+        difference::<Book<old::Quote>, Book<Quote>>(),
+        "`Full.levels.bid`: the publisher has bid:f32, the subscriber bid:f64"
+    );
+    assert_eq!(
+        difference::<old::Quote, Longer>(),
+        "`ask`: the publisher has nothing, the subscriber ask:f32"
+    );
+}

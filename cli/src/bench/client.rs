@@ -154,6 +154,7 @@ fn row(plan: &Plan, fabric: &str, server: String, outcome: Outcome) -> Value {
             "messages_per_second": counted.per_second().round(),
             "megabytes_per_second": (counted.per_second() * size as f64 / 1e5).round() / 10.0,
         }),
+        Outcome::PeakMemory(bytes) => json!({ "server": server, "peak_memory": bytes }),
         Outcome::Latency(times) => json!({
             "fabric": fabric, "server": server, "size": size, "round_trips": times.count,
             "p50_us": times.p50, "p90_us": times.p90, "p99_us": times.p99,

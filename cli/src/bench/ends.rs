@@ -83,8 +83,13 @@ impl<'a, T: Stamped + ?Sized> Ends<'a, T> {
         // An end that listens first subscribes last, so that a short run is not over unseen.
         let early = matches!(plan.role, Role::Source | Role::Ping).then(subscribe);
         let mut publisher = broker.publisher(&topic(plan.role))?;
-        node.wait_for(PATIENCE, publisher.wait_for_subscribers(others))
-            .context("the other end never came")??;
+        let skipping = |it: &Publisher<T>| it.audience().iter().filter(|it| it.skips).count();
+        while let wanted = others + skipping(&publisher)
+            && publisher.subscribers() < wanted
+        {
+            node.wait_for(PATIENCE, publisher.wait_for_subscribers(wanted))
+                .context("the other end never came")??;
+        }
         let subscriber = early.unwrap_or_else(subscribe)?;
         Ok(Self { node, message: T::of_size(plan.size), others, publisher, subscriber })
     }

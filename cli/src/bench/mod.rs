@@ -1,8 +1,10 @@
 //! `fabricast bench`: round trips and rates between this host and others.
 
+mod beside;
 mod client;
 mod ends;
 mod node;
+mod requests;
 mod seat;
 mod server;
 

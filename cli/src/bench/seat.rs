@@ -1,11 +1,14 @@
 //! Fabricast's seat in the side-by-side benchmark. The system's name says how it runs.
 
+use std::time::Duration;
+
 use anyhow::{Result, anyhow};
 use fabricast::{ConfigBuilder, Idle};
 use fabricast_workload::{Plan, Role, Seat};
 
 use super::ends::play;
 use super::node::Node;
+use super::{beside, requests};
 
 const RUN: &str = "bench";
 
@@ -13,17 +16,31 @@ pub fn run(seat: &Seat, config: ConfigBuilder) -> Result<()> {
     let is = |word| seat.system.split('-').any(|each| each == word);
     let (inline, typed) = (is("inline"), is("typed"));
     let config = if is("multicast") { config.route(fabricast::Routing::Multicast) } else { config };
-    let config = if inline && !seat.crowded { config.idle(Idle::Spin) } else { config };
-    let mut node = Node::start(config.build()?, inline)?;
-    let outcome = if is("local") {
-        let sink = Plan { role: Role::Sink, ..seat.plan.clone() };
-        let broker = node.broker.clone();
-        let sink =
-            std::thread::spawn(move || play(&mut Node { broker, driver: None }, RUN, &sink, typed));
-        play(&mut node, RUN, &seat.plan, typed)?;
-        sink.join().map_err(|_| anyhow!("the sink panicked"))??
+    let spins = inline && !seat.crowded && !is("long");
+    let mut node =
+        Node::start(if spins { config.idle(Idle::Spin) } else { config }.build()?, inline)?;
+    let _stalled =
+        is("stalled").then(|| beside::stalled_topic(&mut node, seat.plan.role)).transpose()?;
+    let other_thread = if is("local") {
+        let (sink, broker) = (Plan { role: Role::Sink, ..seat.plan.clone() }, node.broker.clone());
+        Some(std::thread::spawn(move || {
+            play(&mut Node { broker, driver: None }, RUN, &sink, typed)
+        }))
+    } else {
+        is("long").then(|| beside::long_messages(&node, &seat.plan))
+    };
+    Seat::report(if is("requests") {
+        requests::play(&mut node, RUN, &seat.plan)?
     } else {
         play(&mut node, RUN, &seat.plan, typed)?
-    };
-    Seat::report(outcome)
+    })?;
+    if let Some(thread) = other_thread {
+        while !thread.is_finished() {
+            node.wait_for(Duration::from_millis(1), std::future::pending::<()>());
+        }
+        Seat::report(thread.join().map_err(|_| anyhow!("a thread panicked"))??)?;
+    }
+    Seat::report(
+        (is("long") && seat.plan.role == Role::Echo).then(beside::peak_memory).transpose()?,
+    )
 }

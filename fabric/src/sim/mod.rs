@@ -92,6 +92,11 @@ impl Simulation {
         std::hash::Hasher::finish(&self.world.borrow().trace)
     }
 
+    /// How many packets and datagrams all hosts have sent.
+    pub fn packets(&self) -> u64 {
+        self.world.borrow().packets
+    }
+
     /// Lets virtual time pass.
     pub fn run_for(&self, time: Duration) {
         self.run_until(time, || false);

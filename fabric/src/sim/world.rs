@@ -48,6 +48,7 @@ pub struct HostState {
 
 pub struct World {
     pub now: Duration,
+    pub packets: u64,
     /// In nanoseconds, for handles, which must be `Send`.
     pub shared_now: Arc<AtomicU64>,
     pub latency: Duration,
@@ -68,6 +69,7 @@ impl World {
     pub fn new(seed: u64) -> Self {
         Self {
             now: Duration::ZERO,
+            packets: 0,
             shared_now: Arc::default(),
             latency: Duration::from_micros(2),
             random: fastrand::Rng::with_seed(seed),
@@ -170,6 +172,7 @@ impl World {
         let until = &mut self.hosts[host].sending_until;
         *until =
             self.now.max(*until) + Duration::from_nanos(20 + bytes as u64 / BYTES_PER_NANOSECOND);
+        self.packets += 1;
         *until - self.now
     }
 

@@ -22,7 +22,7 @@ fn main() -> Result<()> {
         "aeron-ipc" => aeron(Medium::Ipc),
         "zenoh" => seat.play(zenoh::Zenoh::connect(&seat)?),
         "zeromq" => seat.play(zeromq::ZeroMq::connect(&seat)?),
-        "nats" => seat.play(nats::Nats::connect(&seat)?),
+        "nats" | "nats-requests" => seat.play(nats::Nats::connect(&seat)?),
         other => bail!("no system is called {other:?}"),
     }
 }

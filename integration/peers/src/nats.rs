@@ -26,6 +26,9 @@ pub struct Nats {
     subscriber: Option<Subscriber>,
     prepared: Vec<u8>,
     unsent: Vec<Bytes>,
+    /// Whether a ping sends requests, and the reply to the last.
+    asks: bool,
+    reply: Option<Message>,
     /// On this thread alone, so that no message has to cross to another.
     runtime: Runtime,
     meeting: Meeting,
@@ -61,6 +64,8 @@ impl Nats {
             subscriber,
             prepared,
             unsent,
+            asks: seat.system.ends_with("requests") && leads(role),
+            reply: None,
             runtime,
             meeting,
             _server: server,
@@ -90,6 +95,10 @@ impl Transport for Nats {
         let subject = self.subject.as_ref().context("this role does not send")?;
         self.runtime.block_on(async {
             for payload in self.unsent.drain(..) {
+                if self.asks {
+                    self.reply = Some(self.client.request(subject.clone(), payload).await?);
+                    return Ok(());
+                }
                 self.client.publish(subject.clone(), payload).await?;
             }
             Ok(self.client.flush().await?)
@@ -99,11 +108,16 @@ impl Transport for Nats {
     fn receive(&mut self, may_wait: bool, mut each: impl FnMut(Stamp, usize)) -> Result<()> {
         let subscriber = self.subscriber.as_mut().context("this role does not receive")?;
         let mut take = |message: Option<Message>| {
-            let payload = message.context("the connection has closed")?.payload;
+            let Message { payload, reply, .. } = message.context("the connection has closed")?;
+            if reply.is_some() {
+                self.subject = reply;
+            }
             each(Stamp::read(&payload), payload.len());
             anyhow::Ok(())
         };
-        if may_wait {
+        if self.asks {
+            take(self.reply.take())?;
+        } else if may_wait {
             take(self.runtime.block_on(subscriber.next()))?;
         } else {
             // The caller spins, and the server needs its core.

@@ -279,7 +279,7 @@ impl Scenario {
         ledger.publishers.iter().filter(|it| !it.closed && !it.killed).find_map(|publisher| {
             let listeners = ledger.listeners(publisher.topic);
             let hosts = listeners
-                .filter(|(_, it)| matches!(it.wish.role, Role::Lossless | Role::Skipping))
+                .filter(|(_, it)| it.wish.role == Role::Lossless)
                 .map(|(_, it)| (it.host, &it.node));
             let remote: BTreeSet<_> = hosts.filter(|(host, _)| *host != publisher.host).collect();
             let wanted = self.routing == Routing::Multicast

@@ -1,6 +1,7 @@
 //! The real actors and protocol, on the simulator.
 
 mod field_cases;
+mod limits;
 mod recovery;
 mod rules;
 

@@ -90,8 +90,8 @@ impl Credit {
     }
 
     /// Whether there is room, and subscribers have come to the last gap.
-    pub fn wants_more(&self, received: u64) -> bool {
-        self.limit > received && self.consumed >= self.resumed_at
+    pub fn wants_more(&self, delivered: u64) -> bool {
+        self.limit > delivered && self.consumed >= self.resumed_at
     }
 
     /// Gives back what an idle stream holds, unless its subscribers are behind. True if it did.

@@ -89,7 +89,7 @@ impl<M: Memory, S: Subscribers<M::Bytes>> Incoming<M, S> {
 
     /// Whether the stream has lapsed, and there is room for it again.
     pub fn wants_to_resume(&self) -> bool {
-        self.is_lapsed && self.credit.wants_more(self.assembler.received)
+        self.is_lapsed && self.credit.wants_more(self.delivered().offset)
     }
 
     /// Slices from here on are dropped. The extra window is for a long record, whose header may be

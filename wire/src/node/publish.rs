@@ -211,7 +211,8 @@ impl<M: Memory, S: Subscribers<M::Bytes>> Node<M, S> {
         let Some(Stream { outgoing, .. }) = self.stream(stream) else { return };
         let (topic, notices) =
             (outgoing.topic.clone(), std::mem::take(&mut outgoing.extras().notices));
-        for notice in notices {
+        // A node may have several members of queue groups.
+        for notice in BTreeSet::from_iter(notices) {
             match notice {
                 Notice::Lapsed(node) => self.send(node, Control::Lapsed { stream }),
                 Notice::Missed(node, from) => self.report_gap(stream, node, from),
@@ -230,16 +231,16 @@ impl<M: Memory, S: Subscribers<M::Bytes>> Node<M, S> {
         let Some(stream) = self.outgoing.find(id) else { return };
         let Stream { outgoing, paths, side, .. } = &mut **stream;
         let remote = outgoing.members.iter().filter(|member| member.node != self.settings.node);
-        // A tap changes nobody's route.
-        let counted = remote.clone().filter(|member| !member.is_tap()).count();
-        let is_worth_it = match self.settings.routing {
+        let lossless = remote.clone().filter(|it| it.lossless().next().is_some()).count();
+        let skipping = remote.clone().filter(|it| !it.is_tap()).count() - lossless;
+        let is_worth_it = |member: &&Member| match self.settings.routing {
             _ if side.is_some() => false,
-            Routing::Auto => counted >= 2,
+            // Those that skip never change the route of one that does not.
+            Routing::Auto => lossless >= 2 || (skipping >= 2 && member.lossless().next().is_none()),
             Routing::Multicast => true,
             Routing::Link => false,
         };
-        let wanted: BTreeSet<_> =
-            remote.filter(|_| is_worth_it).map(|member| member.node).collect();
+        let wanted: BTreeSet<_> = remote.filter(is_worth_it).map(|member| member.node).collect();
         wanted
             .difference(paths)
             .for_each(|&node| self.groups.want(node, outgoing.group, id, self.now));
@@ -261,20 +262,22 @@ impl<M: Memory, S: Subscribers<M::Bytes>> Node<M, S> {
     }
 
     pub(super) fn finish(&mut self, stream: StreamId) {
-        self.end_shares(stream);
+        self.end_shares(stream, true);
         let Some(Stream { outgoing, paths, side, .. }) =
             self.outgoing.swap_remove(&stream).map(|it| *it)
         else {
             return;
         };
         self.directory.remove_publisher(&outgoing.topic, stream);
-        side.as_ref().inspect(|side| self.sides.remove(stream, side));
         paths.into_iter().for_each(|node| self.groups.unwant(node, outgoing.group, stream));
         let end = side.is_none().then(|| outgoing.log.end());
         outgoing
             .members
             .iter()
             .for_each(|member| self.send(member.node, Control::Withdraw { stream, end }));
-        self.outputs.push_back(Output::Finished { stream });
+        match side {
+            Some(side) => self.forget_side(stream, *side),
+            None => self.outputs.push_back(Output::Finished { stream }),
+        }
     }
 }

@@ -51,7 +51,7 @@ impl Sides {
     }
 
     /// Leaves another that has taken its place.
-    pub fn remove<B>(&mut self, id: StreamId, side: &Side<B>) {
+    fn remove<B>(&mut self, id: StreamId, side: &Side<B>) {
         let key = (side.node, side.subscription, side.of);
         self.by_reader.extract_if(key..=key, |_, each| *each == id).for_each(drop);
     }
@@ -163,9 +163,14 @@ impl<M: Memory, S: Subscribers<M::Bytes>> Node<M, S> {
 
     /// Its reader has gone. What a queue member had not taken goes to another, if there is one.
     pub(super) fn drop_side(&mut self, id: StreamId) {
-        let Some(side) = self.outgoing.swap_remove(&id).and_then(|it| it.side) else { return };
+        if let Some(side) = self.outgoing.swap_remove(&id).and_then(|it| it.side) {
+            self.forget_side(id, *side);
+        }
+    }
+
+    pub(super) fn forget_side(&mut self, id: StreamId, side: Side<M::Bytes>) {
         self.sides.remove(id, &side);
-        let Side { of: stream, node, name, .. } = *side;
+        let Side { of: stream, node, name, .. } = side;
         let Some(outgoing) = self.wake(stream) else { return };
         let (end, queues) = (outgoing.log.end(), &mut outgoing.extras().queues);
         queues.iter_mut().for_each(|queue| queue.remove(id));
@@ -193,19 +198,22 @@ impl<M: Memory, S: Subscribers<M::Bytes>> Node<M, S> {
         self.drop_side(id);
     }
 
-    /// The shares of a stream that is over end too.
-    pub(super) fn end_shares(&mut self, stream: StreamId) {
-        let queues =
-            self.stream(stream).and_then(|it| it.outgoing.extras.as_mut().map(|it| &mut it.queues));
-        for mut queue in queues.map(std::mem::take).unwrap_or_default() {
-            // Only a group that was overtaken has any left.
-            let end = self.stream(stream).map(|it| it.outgoing.log.end()).unwrap_or_default();
-            let mut missed = queue.give_up(end);
-            for worker in queue.workers {
-                self.wake(worker.stream);
-                if let Some(side) = self.stream(worker.stream).and_then(|it| it.side.as_mut()) {
+    /// Ends the shares of a closed stream, in each queue group that has taken all; or, if the stream
+    /// `is_over`, in those that were overtaken too.
+    pub(super) fn end_shares(&mut self, stream: StreamId, is_over: bool) {
+        let Some(Stream { outgoing, .. }) = self.stream(stream) else { return };
+        let (end, queues) =
+            (outgoing.log.end(), outgoing.extras.iter_mut().flat_map(|it| &mut it.queues));
+        let ending = queues.filter(|it| is_over || it.first_untaken().sequence == end.sequence);
+        let ending =
+            ending.map(|it| (it.give_up(end), it.workers.iter().map(|it| it.stream).collect()));
+        for (mut missed, shares) in ending.collect::<Vec<(_, Vec<_>)>>() {
+            for share in shares {
+                let side = self.stream(share).and_then(|it| it.side.as_mut());
+                if let Some(side) = side.filter(|it| !it.is_complete) {
                     side.backlog.append(&mut missed);
                     side.is_complete = true;
+                    self.wake(share);
                 }
             }
         }
@@ -220,7 +228,11 @@ impl<M: Memory, S: Subscribers<M::Bytes>> Node<M, S> {
         if stream.side.is_some() {
             return self.take_in_backlog(id);
         }
-        for index in 0..stream.outgoing.extras().queues.len() {
+        let queues = stream.outgoing.extras().queues.len();
+        if stream.outgoing.closing {
+            self.end_shares(id, false);
+        }
+        for index in 0..queues {
             if (0..DEALS_PER_TURN).all(|_| self.deal(id, index).is_some()) {
                 self.wake(id);
             }

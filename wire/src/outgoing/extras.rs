@@ -16,6 +16,7 @@ const LINGER: Duration = Duration::from_millis(500);
 const KEPT_FOR_THE_LAPSED: u64 = 64 << 10;
 
 /// What the rest of the node must act on.
+#[derive(PartialEq, Eq, PartialOrd, Ord)]
 pub enum Notice {
     /// What it needs next is no longer held.
     Lapsed(NodeId),
@@ -121,14 +122,12 @@ impl<B: Payload> Outgoing<B> {
     /// The offset before which nothing is owed to those who are waited for, and that before which
     /// they hold nobody back.
     fn floors(&self, extras: &Extras<B>) -> (u64, u64) {
-        let end = self.log.end();
-        let floor = self.members.iter().map(Member::needs).fold(end.offset, Ord::min);
+        let floor = self.members.iter().map(Member::needs).fold(self.log.end().offset, Ord::min);
         let floor = extras.pace.iter().map(|it| it.allowed).fold(floor, Ord::min);
+        // The end of the stream is never dealt, so it is owed until each share has ended.
         let queues = extras.queues.iter().filter(|it| !it.is_overtaken);
-        let offset =
-            |at: crate::Position| if at.sequence < end.sequence { at.offset } else { end.offset };
         queues.fold((floor, floor), |(settled, free), queue| {
-            (settled.min(offset(queue.first_untaken())), free.min(offset(queue.next)))
+            (settled.min(queue.first_untaken().offset), free.min(queue.next.offset))
         })
     }
 
@@ -177,7 +176,7 @@ impl<B: Payload> Outgoing<B> {
         let ((settled, free), end) = (self.floors(extras), self.log.end());
         let allowed = extras.pace.iter().map(|it| it.allowed).fold(end.offset, Ord::min);
         for queue in extras.queues.iter_mut().filter(|it| it.is_overtaken) {
-            queue.is_overtaken = queue.first_untaken().sequence < end.sequence;
+            queue.is_overtaken = self.closing || queue.first_untaken().sequence < end.sequence;
             extras.notices.extend((!queue.is_overtaken).then_some(Notice::CaughtUp));
         }
         let Some(limit) = &mut extras.hold_limit else { return };
@@ -191,8 +190,7 @@ impl<B: Payload> Outgoing<B> {
                 extras.notices.extend(late.into_iter().map(Notice::Overtaken));
                 for queue in extras.queues.iter_mut().filter(|it| !it.is_overtaken) {
                     let first = if is_flushing { queue.first_untaken() } else { queue.next };
-                    let is_late = first.offset < hold.end && first.sequence < end.sequence;
-                    if is_late && !queue.workers.iter().any(|it| it.may_hold) {
+                    if first.offset < hold.end && !queue.workers.iter().any(|it| it.may_hold) {
                         queue.is_overtaken = true;
                         extras
                             .notices

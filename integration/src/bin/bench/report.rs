@@ -10,9 +10,9 @@ use crate::rows::{Figure, Readings, Row};
 use crate::run::Metric;
 use crate::works::Work;
 
-const METRICS: [Metric; 8] = {
+const METRICS: [Metric; 11] = {
     use Metric::*;
-    [Rate, Fairness, P50, P99, P99_9, Bytes, Instructions, Percent]
+    [Rate, Fairness, P50, P99, P99_9, Bytes, Instructions, Percent, Seconds, Memory, Chatter]
 };
 /// What follows this in the manual is replaced.
 const MARK: &str = "<!-- ./x bench writes all that follows. -->";
@@ -30,7 +30,10 @@ fn quantity(metric: Metric, value: f64) -> String {
         Metric::Rate => format!("{}/s", number(value)),
         Metric::P50 | Metric::P99 | Metric::P99_9 => format!("{} µs", number(value)),
         Metric::Percent => format!("{}% of a core", number(value)),
-        Metric::Bytes => format!("{} B", number(value)),
+        Metric::Seconds => format!("{} s", number(value)),
+        Metric::Chatter => format!("{} B/s", number(value)),
+        Metric::Memory if value >= 1e6 => format!("{} MiB", number(value / f64::from(1 << 20))),
+        Metric::Bytes | Metric::Memory => format!("{} B", number(value)),
         Metric::Fairness | Metric::Instructions => number(value),
     }
 }

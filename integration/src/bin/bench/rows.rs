@@ -133,6 +133,59 @@ fn on_sockets(rows: &mut Rows, readings: &Readings, mtu: u32) {
     add("eight to one, least share", fairness, constant("equal share", Fairness, 1.0), 0.8);
 }
 
+fn messaging(rows: &mut Rows, readings: &Readings) {
+    use Metric::*;
+    let mut add =
+        |name: &str, ours, baseline, target| rows.add(name.into(), ours, baseline, target);
+    let topics = |count, metric| readings.figure(&format!("topics: {count}"), "fabricast", metric);
+    add(
+        "10,000 topics created and matched",
+        topics(10_000, Seconds),
+        constant("budget", Seconds, 1.0),
+        1.0,
+    );
+    add(
+        "100,000 topics created and matched",
+        topics(100_000, Seconds),
+        constant("budget", Seconds, 10.0),
+        1.0,
+    );
+    for (count, label) in [(10_000, "10,000"), (100_000, "100,000")] {
+        add(
+            &format!("{label} idle topics, memory each"),
+            topics(count, Memory),
+            constant("budget", Memory, 2048.0),
+            1.0,
+        );
+        add(
+            &format!("{label} idle topics, traffic to one's"),
+            topics(count, Chatter),
+            topics(1, Chatter),
+            1.25,
+        );
+    }
+
+    let others = [("beside a stalled topic", "fabricast-inline-stalled")].into_iter();
+    for (work, system) in others.chain(BESIDE_A_SKIPPER.map(|it| (it, "fabricast-inline-skipper")))
+    {
+        add(work, readings.figure(work, system, Rate), readings.figure(work, INLINE, Rate), 0.95);
+    }
+
+    let trip = |systems: &[_]| readings.best("requests", systems, P50);
+    add("request p50, to publish and subscribe", trip(OURS_REQUESTS), trip(OURS), 1.2);
+    add("request p50", trip(OURS_REQUESTS), trip(&["nats-requests"]), 0.2);
+
+    let beside = |metric| readings.best("beside 256 MiB messages", OURS_BESIDE_LONG, metric);
+    add(
+        "round trip p99 beside 256 MiB messages",
+        beside(P99),
+        constant("budget", P99, 1000.0),
+        1.0,
+    );
+    let budget = constant("budget", Memory, (1.2 * 256.0 + 64.0) * f64::from(1 << 20));
+    add("peak memory to receive 256 MiB messages", beside(Memory), budget, 1.0);
+}
+
 pub fn judge(readings: &Readings) -> Vec<Row> {
     use Metric::*;
     let mut rows = Rows::default();
@@ -162,6 +215,8 @@ pub fn judge(readings: &Readings) -> Vec<Row> {
         .map(|work| readings.figure(work, TYPED, Bytes));
     rows.add("verbs: bytes sent, three subscribers to one".into(), three, one, 1.1);
 
+    messaging(&mut rows, readings);
+
     let idle = readings.figure("idle", "fabricast", Percent);
     rows.add("idle".into(), idle, constant("budget", Percent, 0.5), 1.0);
 
@@ -171,6 +226,8 @@ pub fn judge(readings: &Readings) -> Vec<Row> {
         let budget = constant("budget", Instructions, budget);
         rows.add(format!("instructions: {job:?}"), count(job), budget, 1.0);
     }
+    let name = "instructions: among 10,000 topics and patterns".into();
+    rows.add(name, count(Job::LoneAmongMany), count(Job::Lone), 1.02);
     let name = "instructions: 64 subscribers to two".into();
     rows.add(name, count(Job::ServeSixtyFour), count(Job::ServeTwo), 2.0);
     rows.0

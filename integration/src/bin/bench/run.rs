@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
+use fabricast_integration::flow::last_number;
 use fabricast_integration::lab::{Host, Kind, Lab, Process, wait_until};
 use fabricast_workload::{Outcome, Plan, Role, Seat, WARM_UP};
 
@@ -23,6 +24,12 @@ pub enum Metric {
     Instructions,
     /// Of one core.
     Percent,
+    /// To create and match topics.
+    Seconds,
+    /// Of a process at its peak, or for each topic.
+    Memory,
+    /// That two idle nodes send in a second.
+    Chatter,
 }
 
 pub type Reading = BTreeMap<Metric, f64>;
@@ -38,6 +45,7 @@ impl Runner {
         let traffic = match load {
             Load::Traffic(traffic) => traffic,
             Load::Idle => return run_idle(self.duration),
+            Load::Topics(count) => return run_topics(*count, self.duration),
             Load::Instructions(job) => {
                 let program = std::env::current_exe()?.with_file_name("cost");
                 return Ok([(Metric::Instructions, job.instructions_per_message(&program)?)].into());
@@ -53,7 +61,7 @@ impl Runner {
 
     fn lab_for(&mut self, traffic: &Traffic) -> &Lab {
         // The switch floods multicast to every host, so a spare one would cost time.
-        let hosts = traffic.senders + traffic.receivers;
+        let hosts = traffic.senders + traffic.receivers + usize::from(traffic.has_bystander);
         self.lab.take_if(|(kind, lab)| *kind != traffic.kind || lab.hosts.len() != hosts);
         let (_, lab) =
             self.lab.get_or_insert_with(|| (traffic.kind, Lab::start(traffic.kind, hosts)));
@@ -72,13 +80,16 @@ impl Runner {
 
 fn run_seats(lab: &Lab, traffic: &Traffic, system: &str, duration: Duration) -> Result<Reading> {
     let (senders, receivers) = lab.hosts.split_at(traffic.senders);
+    let (receivers, bystanders) = receivers.split_at(traffic.receivers);
+    let skipper = bystanders.first().filter(|_| system.ends_with("skipper"));
+    let skipper = skipper.map(|host| host.spawn("fabricast sub bench.Source --skip"));
     let program = match system.split('-').next() {
         Some("fabricast") => "fabricast bench seat",
         Some("bare") => "floor",
         _ => "peer",
     };
     // Soft-RoCE moves a stream in threads of the kernel, on its host's only processor.
-    let crowded = lab.hosts.len() > std::thread::available_parallelism()?.get()
+    let crowded = senders.len() + receivers.len() > std::thread::available_parallelism()?.get()
         || (traffic.kind == Kind::SoftRoce && traffic.role == Role::Source);
     let counts_bytes = traffic.rate.is_some() && traffic.role == Role::Source;
     // A short run would magnify the bytes of meeting, and the page faults of the first long messages.
@@ -104,6 +115,13 @@ fn run_seats(lab: &Lab, traffic: &Traffic, system: &str, duration: Duration) -> 
             let seat = serde_json::to_string(&seat)?;
             processes.push(host.spawn(&format!("{} {program} '{seat}'", limit(duration))));
         }
+    }
+    if let Some(skipper) = &skipper {
+        // Within the warm-up, as soon as it has been matched.
+        skipper.host().run(&format!(
+            "until grep -q 'wchar: .......' /proc/{0}/io; do sleep 0.002; done; kill -STOP {0}",
+            skipper.pid()
+        ));
     }
     let mut reading = Reading::new();
     for output in outputs(&processes, duration)? {
@@ -133,6 +151,24 @@ fn run_idle(duration: Duration) -> Result<Reading> {
     Ok([(Metric::Percent, (nanoseconds()? - before) * 100.0 / duration.as_nanos() as f64)].into())
 }
 
+fn run_topics(count: usize, duration: Duration) -> Result<Reading> {
+    let lab = Lab::start(Kind::Namespaces, 2);
+    let roles = lab.hosts.iter().zip(["publish", "subscribe"]);
+    let nodes: Vec<_> =
+        roles.map(|(host, role)| host.spawn(&format!("topics {role} {count}"))).collect();
+    let number = |node: &Process<'_>, label| {
+        node.wait_for(label, |output| last_number(output, label)) as f64
+    };
+    let memory = nodes.iter().map(|node| number(node, "bytes-each")).fold(0.0, f64::max);
+    let sent = || lab.hosts.iter().map(Host::bytes_sent).sum::<u64>();
+    let before = sent();
+    std::thread::sleep(duration * 2);
+    let chatter = (sent() - before) as f64 / (duration * 2).as_secs_f64();
+    let cost =
+        [(Metric::Seconds, number(&nodes[0], "microseconds") / 1e6), (Metric::Memory, memory)];
+    Ok(cost.into_iter().filter(|_| count > 1).chain([(Metric::Chatter, chatter)]).collect())
+}
+
 fn limit(duration: Duration) -> String {
     format!("timeout -s KILL {}", duration.as_secs() + 25)
 }
@@ -158,6 +194,7 @@ fn record(reading: &mut Reading, outcome: Outcome) {
             (Metric::P99, times.p99),
             (Metric::P99_9, times.p99_9),
         ]),
+        Outcome::PeakMemory(bytes) => reading.extend([(Metric::Memory, bytes as f64)]),
         Outcome::Throughput(counted) => {
             let slowest = reading.entry(Metric::Rate).or_insert(f64::MAX);
             *slowest = slowest.min(counted.per_second());

@@ -8,10 +8,15 @@ pub const MTUS: [u32; 2] = [1500, 9000];
 pub const SIZES: [(usize, &str); 3] = [(64, "64 B"), (1 << 10, "1 KiB"), (1 << 20, "1 MiB")];
 
 /// Our two ways to run: inline with raw bytes, and the default own thread with typed messages.
-pub const OURS: &[&str] = &["fabricast-inline", TYPED];
+pub const OURS: &[&str] = &[INLINE, TYPED];
+pub const INLINE: &str = "fabricast-inline";
 pub const TYPED: &str = "fabricast-typed";
 pub const OURS_MULTICAST: &[&str] = &["fabricast-inline-multicast", "fabricast-typed-multicast"];
 pub const OURS_LOCAL: &[&str] = &["fabricast-inline-local", "fabricast-typed-local"];
+pub const OURS_REQUESTS: &[&str] = &["fabricast-inline-requests", "fabricast-requests"];
+pub const OURS_BESIDE_LONG: &[&str] = &["fabricast-inline-long", "fabricast-typed-long"];
+pub const BESIDE_A_SKIPPER: [&str; 2] =
+    ["one beside a stopped skipper", "two beside a stopped skipper"];
 pub const AERON: &[&str] = &["aeron-unicast", "aeron-multicast"];
 pub const OTHER_PEERS: &[&str] = &["zenoh", "zeromq", "nats"];
 pub const FLOORS: &[&str] = &["bare-tcp", "bare-udp", "bare-multicast"];
@@ -38,6 +43,8 @@ pub struct Traffic {
     pub receivers: usize,
     pub size: usize,
     pub rate: Option<f64>,
+    /// Whether there is one more host, where a system that ends in `skipper` has a stopped one.
+    pub has_bystander: bool,
 }
 
 pub enum Load {
@@ -45,6 +52,8 @@ pub enum Load {
     Instructions(Job),
     /// Three nodes with nothing to send.
     Idle,
+    /// So many, between two nodes.
+    Topics(usize),
 }
 
 pub struct Work {
@@ -59,7 +68,17 @@ fn work(name: impl Into<String>, traffic: Traffic, systems: &[&[&'static str]]) 
 
 fn one_to_one(kind: Kind, mtu: u32, size: usize) -> Traffic {
     let (network, role) = (Network::Clean, Role::Source);
-    Traffic { kind, mtu, network, role, senders: 1, receivers: 1, size, rate: None }
+    Traffic {
+        kind,
+        mtu,
+        network,
+        role,
+        senders: 1,
+        receivers: 1,
+        size,
+        rate: None,
+        has_bystander: false,
+    }
 }
 
 fn on_sockets(mtu: u32) -> Vec<Work> {
@@ -95,6 +114,30 @@ fn on_sockets(mtu: u32) -> Vec<Work> {
         ),
     ]);
     works.iter_mut().for_each(|work| work.name += &format!(", MTU {mtu}"));
+    works
+}
+
+fn messaging() -> Vec<Work> {
+    let of = |size| one_to_one(Kind::Namespaces, 1500, size);
+    let ping = Traffic { role: Role::Ping, ..of(64) };
+    let mut works = vec![
+        work("requests", ping.clone(), &[OURS, OURS_REQUESTS, &["nats-requests"]]),
+        work("beside a stalled topic", of(1024), &[&[INLINE, "fabricast-inline-stalled"]]),
+        work(
+            "beside 256 MiB messages",
+            Traffic { rate: Some(5000.0), ..ping },
+            &[OURS_BESIDE_LONG],
+        ),
+    ];
+    for (receivers, name) in (1..).zip(BESIDE_A_SKIPPER) {
+        let traffic = Traffic { receivers, has_bystander: true, ..of(1024) };
+        works.push(work(name, traffic, &[&[INLINE, "fabricast-inline-skipper"]]));
+    }
+    works.extend([1, 10_000, 100_000].map(|count| Work {
+        name: format!("topics: {count}"),
+        load: Load::Topics(count),
+        systems: vec!["fabricast"],
+    }));
     works
 }
 
@@ -137,6 +180,7 @@ pub fn all() -> Vec<Work> {
         ),
     ]);
     works.push(Work { name: "idle".into(), load: Load::Idle, systems: vec!["fabricast"] });
+    works.extend(messaging());
     works.extend(on_verbs());
     works.extend(<Job as clap::ValueEnum>::value_variants().iter().map(|&job| Work {
         name: format!("instructions: {job:?}"),

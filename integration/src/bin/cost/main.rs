@@ -127,13 +127,28 @@ fn over_a_cable(job: Job) -> u64 {
     let (a, mut sender) = start(Config::builder().peer(addresses[1]).build().unwrap(), &ends[0]);
     let (mut stream, mut subscriber) =
         (Stream::new(a.publisher("q").unwrap()), b.subscribe("q").unwrap());
-    while stream.publisher.subscribers() == 0 {
+    let (others, job) = if job == Job::LoneAmongMany { (10_000, Job::Lone) } else { (0, job) };
+    let other = |number| {
+        (
+            a.publisher::<Quote>(&format!("{number}.q")).unwrap(),
+            b.subscribe::<Quote>(&format!("{number}.*")).unwrap(),
+        )
+    };
+    let others: Vec<_> = (0..others).map(other).collect();
+    while stream.publisher.subscribers() == 0
+        || others.last().is_some_and(|(it, _)| it.subscribers() == 0)
+    {
         clock.0.update(|now| now + Duration::from_millis(1));
         [&mut sender, &mut receiver]
             .map(Driver::poll)
             .iter()
             .zip(&ends)
             .for_each(|(_, end)| _ = end.carry());
+    }
+    // Until the broker has stopped looking at the quiet ones.
+    for _ in 0..others.len().min(300) {
+        clock.0.update(|now| now + Duration::from_micros(10));
+        sender.poll();
     }
     let (burst, mut next) = (if job == Job::Lone { 1 } else { BURST }, 0);
     let messages = in_rounds(burst, || {

@@ -1,0 +1,43 @@
+//! What else a seat's broker does, on another topic, while it is measured.
+
+use std::any::Any;
+use std::thread::{self, JoinHandle};
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use fabricast_workload::{Outcome, Plan, Role};
+
+use super::ends::{PATIENCE, play};
+use super::node::Node;
+
+const LONG_MESSAGE: usize = 256 << 20;
+
+/// The sink reads nothing of a topic, and the source has filled it. Keep what this gives.
+pub fn stalled_topic(node: &mut Node, role: Role) -> Result<Box<dyn Any>> {
+    if role == Role::Sink {
+        return Ok(Box::new(node.broker.subscribe::<[u8]>("stalled")?));
+    }
+    let mut publisher = node.broker.publisher::<[u8]>("stalled")?;
+    node.wait_for(PATIENCE, publisher.wait_for_subscribers(1)).context("the sink never came")??;
+    while node
+        .wait_for(Duration::from_millis(100), publisher.publish(&[1; 1000]))
+        .transpose()?
+        .is_some()
+    {}
+    Ok(Box::new(publisher))
+}
+
+/// Long messages flow from the ping to the echo, for about as long as the plan.
+pub fn long_messages(node: &Node, plan: &Plan) -> JoinHandle<Result<Option<Outcome>>> {
+    let role = if plan.role == Role::Ping { Role::Source } else { Role::Sink };
+    let plan = Plan { role, size: LONG_MESSAGE, rate: None, ..plan.clone() };
+    let broker = node.broker.clone();
+    thread::spawn(move || play(&mut Node { broker, driver: None }, "long", &plan, false))
+}
+
+pub fn peak_memory() -> Result<Outcome> {
+    let status = std::fs::read_to_string("/proc/self/status")?;
+    let peak =
+        status.lines().find_map(|line| line.strip_prefix("VmHWM:")?.split_whitespace().next());
+    Ok(Outcome::PeakMemory(peak.context("no VmHWM")?.parse::<u64>()? << 10))
+}
