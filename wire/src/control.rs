@@ -49,7 +49,7 @@ pub enum Control {
 
     Subscribe {
         subscription: SubscriptionId,
-        interest: Box<Interest>,
+        interest: Interest,
     },
     Unsubscribe {
         subscription: SubscriptionId,
@@ -212,7 +212,7 @@ impl Control {
     fn is_sound(&self) -> bool {
         match self {
             Self::Subscribe { interest, .. } => {
-                interest.tag.is_sound() && interest.older.len() <= MAX_OLDER_TYPES
+                interest.wish.tag.is_sound() && interest.wish.older.len() <= MAX_OLDER_TYPES
             }
             Self::Mismatch { published, .. } => published.is_sound(),
             Self::Offer(offer) => is_position(&offer.start),
@@ -254,13 +254,14 @@ mod tests {
     #[test]
     fn the_longest_message_fits_the_smallest_packet() {
         let long = "t".repeat(99_999);
-        let interest = Box::new(Interest {
-            pattern: crate::Pattern::new(&long[..255]).unwrap(),
+        let wish = crate::Wish {
             tag: TypeTag::new(&long, "", &long),
             older: [u64::MAX; MAX_OLDER_TYPES].into(),
             role: crate::Role::Queue(Name::lossy(&long)),
             wants_history: true,
-        });
+        };
+        let interest =
+            Interest { pattern: crate::Pattern::new(&long[..255]).unwrap(), wish: wish.into() };
         let control = Control::Subscribe { subscription: SubscriptionId(u64::MAX), interest };
         assert!(body(&control).len() < 15 << 10);
         assert_eq!(Control::read(&body(&control)), Ok(Some(control)));

@@ -4,8 +4,9 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use rustc_hash::FxHashMap;
 
+use crate::interner::Interner;
 use crate::name::Shape;
-use crate::{Interest, MAX_HANDLES, NodeId, Pattern, StreamId, SubscriptionId, Topic};
+use crate::{Interest, MAX_HANDLES, NodeId, Pattern, StreamId, SubscriptionId, Topic, Wish};
 
 #[derive(Default)]
 struct Subscriptions {
@@ -23,6 +24,7 @@ pub struct Directory {
     subscribers: BTreeSet<(Pattern, NodeId, SubscriptionId)>,
     /// With how many subscribers have each.
     shapes: BTreeMap<Shape, usize>,
+    wishes: Interner<Wish>,
 }
 
 impl Directory {
@@ -44,7 +46,9 @@ impl Directory {
             }
             self.subscribers.insert((interest.pattern.clone(), node, id));
             *self.shapes.entry(interest.pattern.shape()).or_default() += 1;
-            known.interests.insert(id, interest);
+            known
+                .interests
+                .insert(id, Interest { wish: self.wishes.share(interest.wish), ..interest });
         }
         true
     }

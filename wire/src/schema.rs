@@ -54,7 +54,7 @@ impl Description {
 }
 
 /// What is compared when a publisher and a subscriber meet.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct TypeTag {
     /// For people. It is not compared.
     pub name: Name,

@@ -1,5 +1,6 @@
 //! What a publisher and a subscriber ask for, beyond a topic and a type.
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
@@ -37,7 +38,7 @@ impl Terms {
     }
 }
 
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub enum Role {
     #[default]
     Lossless,
@@ -58,6 +59,12 @@ impl Role {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Interest {
     pub pattern: Pattern,
+    pub wish: Arc<Wish>,
+}
+
+/// What a subscriber wants of the topics that it matches.
+#[derive(Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct Wish {
     pub tag: TypeTag,
     /// The fingerprints of the other types that it accepts.
     pub older: Box<[u64]>,
@@ -65,7 +72,7 @@ pub struct Interest {
     pub wants_history: bool,
 }
 
-impl Interest {
+impl Wish {
     pub(crate) fn accepts(&self, fingerprint: u64) -> bool {
         self.tag.fingerprint == fingerprint
             || self.older.contains(&fingerprint)

@@ -12,6 +12,8 @@ use crate::handoff::{Collector, Progress, Requests};
 /// A publisher that has had nothing for this many turns must ring, unless so few are watched.
 const QUIET_TURNS: u32 = 256;
 const FEW: usize = 4;
+/// With more than this many, it must ring sooner in proportion, so that the looks stay bounded.
+const MANY: usize = 16;
 /// It is looked at for this much longer, which is far more than a store takes to reach another core.
 const LAST_LOOK: Duration = Duration::from_micros(20);
 /// Less than this in slow publishers' blocks is not worth interrupting their threads for.
@@ -33,6 +35,8 @@ struct Publication {
     quiet_turns: u32,
     watch: Watch,
     holding: bool,
+    /// At the last tick.
+    was_behind: bool,
     collected: u64,
     released: u64,
     released_at_tick: u64,
@@ -137,6 +141,7 @@ impl State {
             quiet_turns,
             watch,
             holding,
+            was_behind: false,
             collected,
             released,
             released_at_tick,
@@ -172,8 +177,9 @@ impl State {
                 self.node.publish(stream, records, count, &mut self.queues);
             }
             None if !has_more => {
-                publication.quiet_turns +=
-                    u32::from(watched.len() > FEW && publication.watch == Watch::On);
+                if watched.len() > FEW && publication.watch == Watch::On {
+                    publication.quiet_turns += watched.len().div_ceil(MANY) as u32;
+                }
                 return publication.rest(unwatch, &*self.clock, self.now, holding);
             }
             written => self.collect_all(stream, written),
@@ -219,7 +225,7 @@ impl State {
         let overtaken =
             audience.iter().filter(|it| it.is_overtaken).map(|it| it.node.clone()).collect();
         let subscribers = audience.iter().map(|node| node.subscribers).sum();
-        self.hub.audiences.insert(stream, audience);
+        self.hub.audiences.insert(stream, audience.into());
         publication.collector.update(|progress| {
             (progress.subscribers, progress.recipients, progress.overtaken) =
                 (subscribers, Some(recipients), overtaken);
@@ -250,12 +256,16 @@ impl State {
             self.collect_all(stream, None);
             let Some(publication) = self.publishers.all.find(stream) else { continue };
             let Publication { collected, released, .. } = *publication;
+            let was_behind = std::mem::replace(&mut publication.was_behind, released < collected);
             let stalled =
                 std::mem::replace(&mut publication.released_at_tick, released) == released;
             // What is kept for subscribers that skip counts as released, so it is moved a tick later.
             publication.holding =
                 publication.collector.has_block() || released < collected || !stalled;
             self.publishers.holding.extend(publication.holding.then_some(stream));
+            if !publication.holding {
+                publication.collector.shrink();
+            }
             if stalled {
                 self.node.relocate(stream, |memory, records| {
                     if records.is_registered() {
@@ -263,7 +273,9 @@ impl State {
                     }
                 });
             }
-            self.refresh_audience(stream);
+            if was_behind || released < collected {
+                self.refresh_audience(stream);
+            }
         }
     }
 }

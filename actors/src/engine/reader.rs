@@ -9,7 +9,7 @@ use std::sync::Arc;
 use fabricast_fabric::memory::{Bytes, Payload};
 use fabricast_wire::record::{self, Header, MAX_LABEL, MAX_MESSAGE};
 use fabricast_wire::{
-    Attachment, Interest, Item, Pacing, Part, Position, REPAIRED, Role, Source, SubscriptionId,
+    Attachment, Item, Pacing, Part, Position, REPAIRED, Role, Source, SubscriptionId, Wish,
 };
 
 use crate::handoff::{Chute, Feed, Notice, OpenGap, Post, Run, Singles};
@@ -24,20 +24,28 @@ pub struct Subscription {
     skips: bool,
     /// Messages of any other type are converted.
     fingerprint: Option<u64>,
-    /// What is left of `CATCH_UP`.
-    allowance: u64,
+    catch_up: Option<Box<CatchUp>>,
+}
+
+#[derive(Default)]
+struct CatchUp {
+    /// Of `CATCH_UP`.
+    used: u64,
     /// Live streams whose history is not over.
     held: BTreeMap<Source, (Arc<Feed>, Vec<Post>)>,
 }
 
 impl Subscription {
-    pub fn new(Interest { role, tag, .. }: &Interest, chute: Chute) -> Self {
+    pub fn new(Wish { role, tag, .. }: &Wish, chute: Chute) -> Self {
         let fingerprint = Some(tag.fingerprint).filter(|_| *role != Role::Tap);
-        Self { chute, skips: role.skips(), fingerprint, allowance: CATCH_UP, held: BTreeMap::new() }
+        Self { chute, skips: role.skips(), fingerprint, catch_up: None }
     }
 
     pub fn go_live(&mut self, source: Source, missed: Range<u64>) {
-        let Some((feed, posts)) = self.held.remove(&source) else { return };
+        let Some((feed, posts)) = self.catch_up.as_mut().and_then(|it| it.held.remove(&source))
+        else {
+            return;
+        };
         let gap = (!missed.is_empty()).then(|| Post::Gap(OpenGap::new(feed, missed, 0)));
         gap.into_iter().chain(posts).for_each(|post| self.chute.push(post));
     }
@@ -63,7 +71,7 @@ impl Reader {
         let Attachment { subscription: id, source, fingerprint, start, part, .. } = attachment;
         let (feed, mut own) = (Arc::new(Feed::new(attachment)), subscription.borrow_mut());
         if part == Part::AfterHistory {
-            own.held.insert(source, (feed.clone(), Vec::new()));
+            own.catch_up.get_or_insert_default().held.insert(source, (feed.clone(), Vec::new()));
         }
         let skips = own.skips && part != Part::History;
         let takes_singles =
@@ -90,7 +98,9 @@ impl Reader {
     }
 
     fn is_held(&self, own: &Subscription) -> bool {
-        self.feed.part == Part::AfterHistory && own.held.contains_key(&self.feed.origin.source)
+        own.catch_up.as_ref().is_some_and(|it| {
+            self.feed.part == Part::AfterHistory && it.held.contains_key(&self.feed.origin.source)
+        })
     }
 
     /// The sequence from which runs can be pushed to its chute as they are, if they can.
@@ -143,10 +153,17 @@ impl Reader {
     }
 
     pub fn post(&self, own: &mut Subscription, post: Post) {
-        let is_history_due = self.feed.part == Part::AfterHistory;
-        match is_history_due.then(|| own.held.get_mut(&self.feed.origin.source)).flatten() {
+        let catch_up = own.catch_up.as_mut().filter(|_| self.feed.part == Part::AfterHistory);
+        match catch_up.and_then(|it| it.held.get_mut(&self.feed.origin.source)) {
             Some((_, posts)) => posts.push(post),
             None => own.chute.push(post),
+        }
+    }
+
+    /// Of the record that starts at `offset`.
+    pub fn set_arriving(&self, have: u32, size: u32, offset: u64) {
+        if offset >= self.start.offset {
+            self.subscription.borrow().chute.set_arriving(have, size);
         }
     }
 
@@ -164,8 +181,7 @@ impl Reader {
                 let origin = feed.origin.clone();
                 self.post(own, Post::Notice(Notice::Lost { origin, next_sequence }.into()));
             }
-            Some(Item::Arriving { have, size }) => own.chute.set_arriving(have, size),
-            None => {}
+            Some(Item::Arriving { .. }) | None => {}
         }
     }
 
@@ -181,13 +197,14 @@ impl Reader {
         if report && !is_long {
             self.post(own, receipt());
         }
-        if report && self.feed.part == Part::AfterHistory {
-            let unread = through.saturating_sub(self.consumed());
-            if through.saturating_sub(self.feed.consumed()) > window / 2 && unread <= own.allowance
-            {
-                own.allowance -= unread;
-                self.excused_to.set(through);
-            }
+        if let Some(CatchUp { used, .. }) = own.catch_up.as_deref_mut()
+            && report
+            && self.feed.part == Part::AfterHistory
+            && through.saturating_sub(self.feed.consumed()) > window / 2
+            && let needed @ ..=CATCH_UP = *used + through.saturating_sub(self.consumed())
+        {
+            *used = needed;
+            self.excused_to.set(through);
         }
         if run.records.pins_more() && !self.is_held(own) {
             own.chute.move_to(run.records.block_id());
@@ -210,8 +227,7 @@ fn part_from(start: Position, item: Item<Bytes>, through: u64) -> Option<Item<By
         Item::Lost { next_sequence } => {
             Item::Lost { next_sequence: next_sequence.max(start.sequence) }
         }
-        // It comes with the offset where its record starts.
-        Item::Arriving { .. } => (through >= start.offset).then_some(item)?,
+        Item::Arriving { .. } => return None,
         _ if through <= start.offset => return None,
         Item::Gap(missed) => {
             Item::Gap(missed.start.max(start.sequence).min(missed.end - 1)..missed.end)

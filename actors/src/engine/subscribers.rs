@@ -52,7 +52,7 @@ impl Chutes {
     }
 
     pub fn add(&mut self, id: SubscriptionId, interest: &Interest, chute: Chute) {
-        self.all.insert(id, Rc::new(Subscription::new(interest, chute).into()));
+        self.all.insert(id, Rc::new(Subscription::new(&interest.wish, chute).into()));
     }
 
     pub fn remove(&mut self, id: SubscriptionId) {
@@ -113,6 +113,13 @@ impl Chutes {
         pacing: Pacing,
     ) {
         self.has_delivered = true;
+        if let Item::Arriving { have, size } = item {
+            // It wakes nobody.
+            return readership
+                .readers
+                .iter()
+                .for_each(|it| it.set_arriving(have, size, pacing.through));
+        }
         if readership.plain_from == i64::MAX {
             let pace =
                 Self::consumed(readership).filter(|_| readership.readers.iter().all(|it| it.skips));

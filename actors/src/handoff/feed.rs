@@ -4,7 +4,7 @@ use std::ops::Range;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex, Weak};
 
-use fabricast_wire::{Attachment, Origin, Part, REPAIRED, Source};
+use fabricast_wire::{Attachment, Origin, Part, REPAIRED, Source, StreamId};
 
 use super::sync::AtomicU64;
 use super::{Bell, Hub, lock};
@@ -17,7 +17,8 @@ pub struct Feed {
     pub origin: Origin,
     pub fingerprint: u64,
     pub part: Part,
-    source: Source,
+    /// The one that is read, which for a side stream is not the origin's.
+    stream: StreamId,
     /// The offset that credit counts from.
     consumed: AtomicU64,
     /// The sequence after the last that was taken.
@@ -45,7 +46,16 @@ impl Feed {
         Attachment { origin, source, fingerprint, start, part, .. }: Attachment,
     ) -> Self {
         let [consumed, taken, claims] = [start.offset, start.sequence, 0].map(AtomicU64::new);
-        Self { origin, fingerprint, part, source, consumed, taken, claims, _receipt: None }
+        Self {
+            origin,
+            fingerprint,
+            part,
+            stream: source.stream,
+            consumed,
+            taken,
+            claims,
+            _receipt: None,
+        }
     }
 
     /// A stand-in, whose drop confirms up to `offset`.
@@ -58,7 +68,7 @@ impl Feed {
 
     pub(super) fn confirm(&self, offset: u64, hub: &Hub) {
         self.consumed.fetch_max(offset, Relaxed);
-        hub.ring(Bell::Consumed(self.source));
+        hub.ring(Bell::Consumed(Source { stream: self.stream, ..self.origin.source }));
     }
 
     pub(crate) fn consumed(&self) -> u64 {

@@ -72,7 +72,7 @@ pub struct Hub {
     pub(crate) address: Mutex<Option<SocketAddr>>,
     nodes: Mutex<Vec<Name>>,
     pub(crate) counters: Mutex<Counters>,
-    pub(crate) audiences: DashMap<StreamId, Vec<Audience>>,
+    pub(crate) audiences: DashMap<StreamId, Box<[Audience]>>,
     commands: SegQueue<Command>,
     bells: ArrayQueue<Bell>,
     /// Unlike `bells` it allocates, so it takes only what that has no room for.

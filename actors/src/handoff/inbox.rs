@@ -5,7 +5,6 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering;
 use std::task::{Context, Poll};
 
-use crossbeam_utils::CachePadded;
 use fabricast_fabric::memory::{Bytes, Payload};
 use fabricast_wire::{Mismatch, Origin, REPAIRED, SubscriptionId, record};
 
@@ -58,7 +57,7 @@ type Taken = Result<Option<Run>, Box<Notice>>;
 
 #[derive(Default)]
 pub(super) struct Shared {
-    pub reader: CachePadded<AtomicWaker>,
+    pub reader: AtomicWaker,
     pub blocks_taken: AtomicU32,
     /// Of a long message: how much has come, above its size.
     pub arriving: AtomicU64,

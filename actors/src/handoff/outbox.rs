@@ -1,20 +1,20 @@
 //! From one publisher to the engine. Messages are written once, into the blocks that are sent.
 
+use std::collections::VecDeque;
 use std::sync::atomic::{Ordering, compiler_fence};
 use std::sync::{Arc, Mutex, MutexGuard};
 use std::task::Waker;
 
-use crossbeam_utils::CachePadded;
 use fabricast_fabric::memory::{Appender, Bytes, Follower, Warden, Writer, log};
 use fabricast_wire::record::{self, HEADER, Header, Label, MESSAGE, OVERHEAD, START};
 use fabricast_wire::{Audience, Position, Release, StreamId};
 
-use super::sync::{AtomicBool, AtomicU8, AtomicU64, AtomicWaker, step};
-use super::{Bell, Hub, Progress, lock, ring};
+use super::sync::{AtomicBool, AtomicU8, AtomicU32, AtomicU64, AtomicWaker, step};
+use super::{Bell, Hub, Progress, lock};
 
 /// A publisher's blocks start at this size and double as it fills them, so that only busy
 /// publishers take registered blocks.
-const FIRST_BLOCK: usize = 4 << 10;
+const FIRST_BLOCK: usize = 256;
 const REGISTERED_FROM: usize = 32 << 10;
 
 const FLUSH: u8 = 1;
@@ -32,16 +32,21 @@ pub struct Requests {
     pub awaited: Option<u64>,
 }
 
+/// What is seldom touched keeps what the publisher reads for each message from what the engine writes.
 #[derive(Default)]
+#[repr(C)]
 struct Shared {
     /// Whether the engine will look again without a bell.
     watched: AtomicBool,
     requests: AtomicU8,
     stopped: AtomicBool,
     awaited: AtomicU64,
-    released: CachePadded<Released>,
-    writer: AtomicWaker,
     progress: Mutex<Progress>,
+    released: Released,
+    writer: AtomicWaker,
+    /// Blocks that the engine has yet to come to. A ring would be most of an idle topic's size.
+    blocks: Mutex<VecDeque<Follower>>,
+    blocks_waiting: AtomicU32,
 }
 
 /// As in [`Release`].
@@ -69,7 +74,6 @@ struct Line {
 
 struct Blocks {
     writer: Writer,
-    followers: ring::Sender<Follower>,
     size: usize,
 }
 
@@ -77,7 +81,6 @@ struct Blocks {
 pub struct Collector {
     pub stream: StreamId,
     shared: Arc<Shared>,
-    blocks: ring::Receiver<Follower>,
     block: Option<Follower>,
     changed_block: bool,
     warden: Warden,
@@ -85,18 +88,12 @@ pub struct Collector {
 
 /// The publisher starts with `room` bytes to write in.
 pub fn pair(hub: &Arc<Hub>, stream: StreamId, room: u64) -> (Outbox, Collector) {
-    let ((sender, receiver), (writer, warden)) = (ring::ring(), log());
+    let (writer, warden) = log();
     let shared = Arc::new(Shared { watched: true.into(), ..Shared::default() });
-    let collector = Collector {
-        stream,
-        shared: shared.clone(),
-        blocks: receiver,
-        block: None,
-        changed_block: false,
-        warden,
-    };
+    let collector =
+        Collector { stream, shared: shared.clone(), block: None, changed_block: false, warden };
     let line = Line { shared, hub: hub.clone(), stream };
-    let blocks = Blocks { writer, followers: sender, size: 0 };
+    let blocks = Blocks { writer, size: 0 };
     (Outbox { line, blocks, published: Position::default(), limit: room }, collector)
 }
 
@@ -134,7 +131,7 @@ impl Outbox {
             .hub
             .audiences
             .get(&self.line.stream)
-            .map_or(Vec::new(), |audience| audience.clone())
+            .map_or(Vec::new(), |audience| audience.to_vec())
     }
 
     /// Wakes the task at the next change of `settled`, the room or `progress`.
@@ -154,7 +151,7 @@ impl Outbox {
     /// Starts a message, with room for `len` bytes.
     #[inline]
     pub fn draft(&mut self, len: usize) -> Result<Draft<'_>, OutOfMemory> {
-        let Self { line, blocks: Blocks { writer, followers, size }, published, .. } = self;
+        let Self { line, blocks: Blocks { writer, size }, published, .. } = self;
         let pool = &line.hub.pool;
         let appender = writer.append_or_open(needed(len), START, |filled_one| {
             *size = if filled_one { *size * 2 } else { FIRST_BLOCK };
@@ -164,7 +161,8 @@ impl Outbox {
         });
         let (appender, follower) = appender.ok_or(OutOfMemory)?;
         if let Some(follower) = follower {
-            followers.push(follower);
+            lock(&line.shared.blocks).push_back(follower);
+            line.shared.blocks_waiting.fetch_add(1, Ordering::Release);
             // The engine must learn of the block even if nothing is ever committed to it.
             line.notify();
         }
@@ -300,7 +298,10 @@ impl Collector {
     #[inline(never)]
     fn move_on(&mut self) -> Option<()> {
         self.block.as_ref().is_none_or(Follower::is_finished).then_some(())?;
-        self.block = self.blocks.pop();
+        let claim = |waiting: u32| waiting.checked_sub(1);
+        let claimed =
+            self.shared.blocks_waiting.fetch_update(Ordering::Acquire, Ordering::Relaxed, claim);
+        self.block = claimed.ok().and_then(|_| lock(&self.shared.blocks).pop_front());
         self.changed_block |= self.block.is_some();
         self.block.as_ref().map(drop)
     }
@@ -313,6 +314,10 @@ impl Collector {
 
     pub fn has_block(&self) -> bool {
         self.block.is_some()
+    }
+
+    pub fn shrink(&self) {
+        lock(&self.shared.blocks).shrink_to_fit();
     }
 
     /// The size of the block and what can close it, if none was filled since the last call.

@@ -11,14 +11,14 @@ use super::sync::{AtomicBool, step};
 /// Where the ring that follows an outgrown one is left.
 struct Sequel<T> {
     is_there: AtomicBool,
-    receiver: Mutex<Option<Receiver<T>>>,
+    receiver: Mutex<Option<Box<Receiver<T>>>>,
 }
 
 pub struct Sender<T>(Producer<T>, Arc<Sequel<T>>);
 pub struct Receiver<T>(Consumer<T>, Arc<Sequel<T>>);
 
 pub fn ring<T>() -> (Sender<T>, Receiver<T>) {
-    with_capacity(4)
+    with_capacity(2)
 }
 
 fn with_capacity<T>(capacity: usize) -> (Sender<T>, Receiver<T>) {
@@ -41,7 +41,7 @@ impl<T> Sender<T> {
     fn grow(&mut self, item: T) {
         let (mut sender, receiver) = with_capacity(self.0.buffer().capacity() * 4);
         sender.push(item);
-        *lock(&self.1.receiver) = Some(receiver);
+        *lock(&self.1.receiver) = Some(receiver.into());
         self.1.is_there.store(true, Ordering::Release);
         *self = sender;
     }
@@ -63,7 +63,7 @@ impl<T> Receiver<T> {
         // It may have been filled since the last look.
         let next = self.0.is_empty().then(|| lock(&self.1.receiver).take()).flatten();
         if let Some(next) = next {
-            *self = next;
+            *self = *next;
         }
     }
 }

@@ -1,7 +1,7 @@
 use std::fmt;
 use std::marker::PhantomData;
 
-use fabricast_wire::{Interest, MAX_OLDER_TYPES, Role};
+use fabricast_wire::{Interest, MAX_OLDER_TYPES, Role, Wish};
 
 use super::conversion::Conversion;
 use crate::{Decode, Encode, Error, Message, Name, Pattern, TypeTag};
@@ -99,7 +99,10 @@ impl<T: Message + ?Sized> SubscriberOptions<T> {
                 "an older type has the same fields as the present one, so they cannot be told apart",
             ));
         }
-        Ok((Interest { pattern, tag, older, role, wants_history }, conversions))
+        Ok((
+            Interest { pattern, wish: Wish { tag, older, role, wants_history }.into() },
+            conversions,
+        ))
     }
 }
 

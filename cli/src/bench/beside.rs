@@ -1,6 +1,7 @@
 //! What else a seat's broker does, on another topic, while it is measured.
 
 use std::any::Any;
+use std::process::Command;
 use std::thread::{self, JoinHandle};
 use std::time::Duration;
 
@@ -11,6 +12,7 @@ use super::ends::{PATIENCE, play};
 use super::node::Node;
 
 const LONG_MESSAGE: usize = 256 << 20;
+const MARGIN: Duration = Duration::from_secs(1);
 
 /// The sink reads nothing of a topic, and the source has filled it. Keep what this gives.
 pub fn stalled_topic(node: &mut Node, role: Role) -> Result<Box<dyn Any>> {
@@ -27,12 +29,31 @@ pub fn stalled_topic(node: &mut Node, role: Role) -> Result<Box<dyn Any>> {
     Ok(Box::new(publisher))
 }
 
-/// Long messages flow from the ping to the echo, for about as long as the plan.
-pub fn long_messages(node: &Node, plan: &Plan) -> JoinHandle<Result<Option<Outcome>>> {
+/// Long messages flow from the ping to the echo, from before the plan until after it.
+pub fn long_messages(node: &mut Node, plan: &Plan) -> JoinHandle<Result<Option<Outcome>>> {
     let role = if plan.role == Role::Ping { Role::Source } else { Role::Sink };
-    let plan = Plan { role, size: LONG_MESSAGE, rate: None, ..plan.clone() };
+    let plan = Plan {
+        role,
+        size: LONG_MESSAGE,
+        rate: None,
+        duration: plan.duration + 2 * MARGIN,
+        ..plan.clone()
+    };
     let broker = node.broker.clone();
-    thread::spawn(move || play(&mut Node { broker, driver: None }, "long", &plan, false))
+    let thread = thread::spawn(move || {
+        run_only_on_spare_time()?;
+        play(&mut Node { broker, driver: None }, "long", &plan, false)
+    });
+    node.wait_for(MARGIN, std::future::pending::<()>());
+    thread
+}
+
+/// A thread that copies a long message would otherwise need a third core.
+fn run_only_on_spare_time() -> Result<()> {
+    let thread = std::fs::read_link("/proc/thread-self")?;
+    let mut command = Command::new("chrt");
+    let status = command.args(["--idle", "--pid", "0"]).args(thread.file_name()).status()?;
+    status.success().then_some(()).context("chrt failed")
 }
 
 pub fn peak_memory() -> Result<Outcome> {

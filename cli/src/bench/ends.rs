@@ -91,7 +91,8 @@ impl<'a, T: Stamped + ?Sized> Ends<'a, T> {
                 .context("the other end never came")??;
         }
         let subscriber = early.unwrap_or_else(subscribe)?;
-        Ok(Self { node, message: T::of_size(plan.size), others, publisher, subscriber })
+        let message = T::of_size(if plan.role == Role::Sink { 0 } else { plan.size });
+        Ok(Self { node, message, others, publisher, subscriber })
     }
 }
 

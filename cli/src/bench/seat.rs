@@ -16,9 +16,13 @@ pub fn run(seat: &Seat, config: ConfigBuilder) -> Result<()> {
     let is = |word| seat.system.split('-').any(|each| each == word);
     let (inline, typed) = (is("inline"), is("typed"));
     let config = if is("multicast") { config.route(fabricast::Routing::Multicast) } else { config };
-    let spins = inline && !seat.crowded && !is("long");
-    let mut node =
-        Node::start(if spins { config.idle(Idle::Spin) } else { config }.build()?, inline)?;
+    // A thread that gives way to one that is copying a long message waits out its whole time slice.
+    let idle = match (is("long"), inline && !seat.crowded) {
+        (true, _) => Idle::Sleep,
+        (false, true) => Idle::Spin,
+        (false, false) => Idle::Adaptive,
+    };
+    let mut node = Node::start(config.idle(idle).build()?, inline)?;
     let _stalled =
         is("stalled").then(|| beside::stalled_topic(&mut node, seat.plan.role)).transpose()?;
     let other_thread = if is("local") {
@@ -27,7 +31,7 @@ pub fn run(seat: &Seat, config: ConfigBuilder) -> Result<()> {
             play(&mut Node { broker, driver: None }, RUN, &sink, typed)
         }))
     } else {
-        is("long").then(|| beside::long_messages(&node, &seat.plan))
+        is("long").then(|| beside::long_messages(&mut node, &seat.plan))
     };
     Seat::report(if is("requests") {
         requests::play(&mut node, RUN, &seat.plan)?

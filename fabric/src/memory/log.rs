@@ -24,7 +24,7 @@ fn end_of(progress: u64) -> usize {
 }
 
 #[derive(Default)]
-#[repr(align(128))]
+#[repr(align(64))]
 struct Shared {
     /// It holds one count on the block.
     open: AtomicPtr<Storage>,

@@ -22,7 +22,11 @@ enum Role {
     Subscribe { count: usize },
 }
 
+/// Without what the allocator merely keeps for later.
+#[allow(unsafe_code)]
 fn resident() -> Result<usize> {
+    // SAFETY: it takes no pointer, and frees only pages that hold no allocation.
+    unsafe { libc::malloc_trim(0) };
     let status = std::fs::read_to_string("/proc/self/status")?;
     let size = status.lines().find_map(|it| it.strip_prefix("RssAnon:")?.split_whitespace().next());
     Ok(size.context("no RssAnon")?.parse::<usize>()? << 10)

@@ -11,6 +11,7 @@ use assembler::Assembler;
 use credit::Credit;
 pub use credit::{Budget, SMALLEST_WINDOW};
 use early::Early;
+use smallvec::SmallVec;
 pub use watch::Watch;
 
 use crate::control::{Content, Status, Uptake};
@@ -21,7 +22,7 @@ use crate::{Item, Memory, Pacing, Payload, REPAIRED, Source, Subscribers, Subscr
 pub struct Incoming<M: Memory, S: Subscribers<M::Bytes>> {
     source: Source,
     pub content: Content,
-    pub subscriptions: Vec<SubscriptionId>,
+    pub subscriptions: SmallVec<[SubscriptionId; 2]>,
     pub readers: S::Readers,
     /// Whether the stream has been offered on the present link.
     pub offered: bool,
@@ -38,7 +39,7 @@ pub struct Incoming<M: Memory, S: Subscribers<M::Bytes>> {
     horizon: u64,
     /// Every hole before this has been asked for on the present link.
     asked: u64,
-    received_at_probe: Option<u64>,
+    received_at_probe: u64,
     received_at_tick: u64,
     owes_status: bool,
     owes_answer: bool,
@@ -49,7 +50,7 @@ impl<M: Memory, S: Subscribers<M::Bytes>> Incoming<M, S> {
         Self {
             source,
             content,
-            subscriptions: Vec::new(),
+            subscriptions: SmallVec::new(),
             is_lapsed: false,
             watch: None,
             readers: S::Readers::default(),
@@ -61,7 +62,7 @@ impl<M: Memory, S: Subscribers<M::Bytes>> Incoming<M, S> {
             credit: Credit::new(start.offset),
             horizon: start.offset,
             asked: start.offset,
-            received_at_probe: None,
+            received_at_probe: u64::MAX,
             received_at_tick: start.offset,
             owes_status: false,
             owes_answer: false,
@@ -169,7 +170,7 @@ impl<M: Memory, S: Subscribers<M::Bytes>> Incoming<M, S> {
     pub fn probe(&mut self, sent: u64) {
         let received = self.assembler.received;
         // One probe may cross a request. Two with no progress between show that none is coming.
-        if self.received_at_probe.replace(received) == Some(received) {
+        if std::mem::replace(&mut self.received_at_probe, received) == received {
             self.asked = received;
         }
         (self.horizon, self.asked) = (sent, self.asked.min(sent));

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use super::dial::Callee;
-use super::{Mesh, Notice, Standing};
+use super::{Mesh, Notice, Standing, USUAL_QUEUE};
 use crate::control::Control;
 use crate::{Event, Fault, NodeId, Time};
 
@@ -41,6 +41,7 @@ impl Mesh {
         for (&node, peer) in &mut self.peers {
             peer.heard = now.min(peer.heard + pause);
             if let Some(link) = &mut peer.link {
+                link.backlog.shrink_to(USUAL_QUEUE);
                 link.heard = now.min(link.heard + pause);
                 silent.extend((now - link.heard > self.peer_timeout / 4).then_some(link.id));
             }

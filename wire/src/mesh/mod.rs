@@ -20,6 +20,9 @@ use crate::{
 /// Control messages waiting for one link. A peer that lets more pile up is reconnected.
 const MAX_BACKLOG: usize = 1 << 20;
 
+/// A queue that a burst of new topics has made longer than this shrinks at the next heartbeat.
+pub const USUAL_QUEUE: usize = 1024;
+
 /// What the rest of the node must act on.
 #[derive(Debug)]
 pub enum Notice {

@@ -46,19 +46,19 @@ impl<M: Memory, S: Subscribers<M::Bytes>> Node<M, S> {
         let Some(interest) = interest.filter(|it| it.pattern.matches(&outgoing.topic)) else {
             return;
         };
-        if !interest.accepts(outgoing.tag.fingerprint) {
+        if !interest.wish.accepts(outgoing.tag.fingerprint) {
             return self.refuse(stream, node, id);
-        } else if let Role::Queue(name) = interest.role.clone() {
+        } else if let Role::Queue(name) = interest.wish.role.clone() {
             return self.add_worker(stream, node, id, name);
         }
         let start = match outgoing.start_of(node, id) {
             Some(start) => start,
             None if outgoing.closing => return,
             None => {
-                if interest.wants_history {
+                if interest.wish.wants_history {
                     outgoing.take_snapshot(node, id);
                 }
-                outgoing.add(node, self.mesh.name_of(node), id, &interest.role)
+                outgoing.add(node, self.mesh.name_of(node), id, &interest.wish.role)
             }
         };
         let snapshot = outgoing.extras.as_ref().and_then(|it| it.snapshots.get(&(node, id)));
@@ -72,13 +72,13 @@ impl<M: Memory, S: Subscribers<M::Bytes>> Node<M, S> {
     fn refuse(&mut self, stream: StreamId, node: NodeId, subscription: SubscriptionId) {
         let Some(outgoing) = self.outgoing.get(&stream).map(|it| &it.outgoing) else { return };
         let Some(interest) = self.directory.interest(node, subscription) else { return };
-        let (topic, published) = (outgoing.topic.clone(), outgoing.tag.clone());
+        let (topic, published) = (outgoing.topic.clone(), (*outgoing.tag).clone());
         let mismatch = Mismatch {
             topic: topic.clone(),
             publisher: self.settings.name.clone(),
             published: published.clone(),
             subscriber: self.mesh.name_of(node).clone(),
-            subscribed: interest.tag.clone(),
+            subscribed: interest.wish.tag.clone(),
         };
         self.outputs.push_back(Event::Mismatch(mismatch.clone()).into());
         // A wildcard may well cover topics of other types, and that is no fault of their publishers.

@@ -10,6 +10,7 @@ mod reading;
 mod receive;
 mod router;
 mod schedule;
+mod sharing;
 mod sides;
 mod subscribe;
 mod transmit;
@@ -22,6 +23,7 @@ use std::time::Duration;
 use publish::Stream;
 use reading::{AwaitedHistory, Bookmarks};
 use schedule::Schedule;
+use sharing::Sharing;
 use sides::Sides;
 
 use crate::bucket::Bucket;
@@ -31,10 +33,11 @@ use crate::frame::{DATAGRAM_HEADER, Data, DatagramHeader, cluster_hash};
 use crate::groups::{self, Groups};
 use crate::handshake::Greeting;
 use crate::incoming::{Budget, Incoming};
-use crate::mesh::{self, Mesh};
+use crate::interner::Interner;
+use crate::mesh::{self, Mesh, USUAL_QUEUE};
 use crate::{
     Backoff, Counters, Event, Fault, LinkId, Membership, Memory, NodeId, Order, Output, Settings,
-    Source, StreamId, Subscribers, SubscriptionId, Table, Time,
+    Source, StreamId, Subscribers, SubscriptionId, Table, Time, TypeTag,
 };
 
 /// Running nodes get this long to answer a new one's announcement, and longer if some are slow.
@@ -68,6 +71,7 @@ pub struct Node<M: Memory, S: Subscribers<M::Bytes>> {
     mesh: Mesh,
     groups: Groups,
     directory: Directory,
+    tags: Interner<TypeTag>,
     to_self: VecDeque<ToSelf<M::Bytes>>,
     questions: Vec<Question>,
     turns_questions_waited: u32,
@@ -84,6 +88,7 @@ pub struct Node<M: Memory, S: Subscribers<M::Bytes>> {
     outgoing: Table<StreamId, Box<Stream<M::Bytes>>>,
     sides: Sides,
     schedule: Schedule,
+    sharing: Sharing,
     repair_limit: Option<Bucket>,
 
     incoming: Table<Source, Incoming<M, S>>,
@@ -116,6 +121,7 @@ impl<M: Memory, S: Subscribers<M::Bytes>> Node<M, S> {
             mesh: Mesh::new(&settings, now),
             groups: Groups::new(),
             directory: Directory::default(),
+            tags: Interner::default(),
             to_self: VecDeque::new(),
             questions: Vec::new(),
             turns_questions_waited: 0,
@@ -131,6 +137,7 @@ impl<M: Memory, S: Subscribers<M::Bytes>> Node<M, S> {
             histories: BTreeMap::new(),
             watches: BinaryHeap::new(),
             schedule: Schedule::default(),
+            sharing: Sharing::new(),
             incoming: Table::default(),
             sources: BTreeSet::new(),
             bookmarks: Bookmarks::default(),
@@ -283,6 +290,8 @@ impl<M: Memory, S: Subscribers<M::Bytes>> Node<M, S> {
             }
             mesh::Notice::Heartbeat => {
                 self.reclaim_credit();
+                self.outputs.shrink_to(USUAL_QUEUE);
+                self.to_self.shrink_to(USUAL_QUEUE);
                 self.rejoin_discovery_if_silent();
                 self.outputs.push_back(Output::Tick);
             }

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeSet;
 use std::ops::Range;
+use std::sync::Arc;
 
 use super::Node;
 use super::schedule::Standing;
@@ -25,6 +26,7 @@ pub struct Stream<B> {
 impl<M: Memory, S: Subscribers<M::Bytes>> Node<M, S> {
     pub fn add_publisher(&mut self, stream: StreamId, topic: Topic, tag: TypeTag, terms: Terms) {
         let (max_history, now) = (self.settings.max_history, self.now);
+        let tag = self.tags.share(tag.into());
         let outgoing = &mut self.add_stream(stream, topic.clone(), tag).outgoing;
         if terms != Terms::default() {
             outgoing.extras = Some(Extras::for_terms(terms, max_history, now));
@@ -39,7 +41,7 @@ impl<M: Memory, S: Subscribers<M::Bytes>> Node<M, S> {
         &mut self,
         id: StreamId,
         topic: Topic,
-        tag: TypeTag,
+        tag: Arc<TypeTag>,
     ) -> &mut Stream<M::Bytes> {
         let group = self.settings.group_of(&topic);
         let outgoing = Outgoing::new(topic, tag, group, self.settings.send_buffer);
@@ -145,7 +147,9 @@ impl<M: Memory, S: Subscribers<M::Bytes>> Node<M, S> {
             })
         });
         let recipients = outgoing.members.iter().map(|it| counted(it, false)).sum::<usize>();
-        Roll { audience: members.chain(workers).collect(), recipients: recipients + queues.len() }
+        let mut audience = Vec::with_capacity(outgoing.members.len());
+        audience.extend(members.chain(workers));
+        Roll { audience, recipients: recipients + queues.len() }
     }
 
     /// Lets the caller move what the stream holds to other memory.

@@ -50,16 +50,23 @@ pub struct AwaitedHistory {
 
 impl<M: Memory, S: Subscribers<M::Bytes>> Node<M, S> {
     /// False if there are too many, or it is not what was asked for.
-    pub(super) fn offered(&mut self, node: NodeId, offer: Offer) -> bool {
+    pub(super) fn offered(&mut self, node: NodeId, mut offer: Offer) -> bool {
         let (source, id) = (Source { node, stream: offer.stream }, offer.subscription);
         let Some(interest) = self.directory.interest(self.settings.node, id) else { return true };
         let is_new = !self.readings.contains(&(id, source));
         let is_asked_for = interest.pattern.matches(&offer.topic)
-            && interest.accepts(offer.fingerprint)
-            && matches!(interest.role, Role::Queue(_))
+            && interest.wish.accepts(offer.fingerprint)
+            && matches!(interest.wish.role, Role::Queue(_))
                 == matches!(offer.content, Content::Share { .. });
         if !is_asked_for || (is_new && self.readings.len() >= MAX_READINGS) {
             return false;
+        }
+        // Most topics then need no copy of either.
+        if *offer.topic == *interest.pattern {
+            offer.topic = interest.pattern.prefix();
+        }
+        if offer.type_name == interest.wish.tag.name {
+            offer.type_name = interest.wish.tag.name.clone();
         }
         let bookmark = self.bookmarks.positions.get(&source).copied();
         let is_welcome = match offer.content {
@@ -86,9 +93,8 @@ impl<M: Memory, S: Subscribers<M::Bytes>> Node<M, S> {
         let uptake = incoming.offer();
         if is_new {
             self.readings.insert((id, source));
-            incoming.subscriptions.reserve_exact(1);
             incoming.subscriptions.push(id);
-            let is_first_time = Some(id) > read_by && interest.wants_history;
+            let is_first_time = Some(id) > read_by && interest.wish.wants_history;
             self.attach(source, offer, is_first_time);
         }
         self.accept(source, id, uptake);

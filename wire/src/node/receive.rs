@@ -192,7 +192,7 @@ impl<M: Memory, S: Subscribers<M::Bytes>> Node<M, S> {
             Control::Peer { node, address } => self.mesh.hear_of(node, address, self.now),
 
             Control::Subscribe { subscription, interest } => {
-                let added = self.add_subscriber(node, subscription, *interest);
+                let added = self.add_subscriber(node, subscription, interest);
                 added.then_some(()).ok_or(Malformed)?;
             }
             Control::Unsubscribe { subscription } => self.remove_subscriber(node, subscription),

@@ -19,6 +19,7 @@ pub struct Router<'a, B, O> {
     pub counters: &'a mut Counters,
     /// The count of repaired bytes at which their rate is reached.
     pub most_repaired: u64,
+    pub is_shared: bool,
     pub taken: usize,
 }
 
@@ -60,6 +61,11 @@ impl<B: Payload, O: Outlets<B>> Sink<B> for Router<'_, B, O> {
     #[inline]
     fn taken(&self) -> usize {
         self.taken
+    }
+
+    #[inline]
+    fn is_shared(&self) -> bool {
+        self.is_shared
     }
 }
 

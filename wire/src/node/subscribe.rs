@@ -9,7 +9,7 @@ use crate::{
 
 impl<M: Memory, S: Subscribers<M::Bytes>> Node<M, S> {
     pub fn subscribe(&mut self, subscription: SubscriptionId, interest: Interest) {
-        self.tell_peers(&Control::Subscribe { subscription, interest: interest.clone().into() });
+        self.tell_peers(&Control::Subscribe { subscription, interest: interest.clone() });
         self.add_subscriber(self.settings.node, subscription, interest);
     }
 
@@ -46,8 +46,7 @@ impl<M: Memory, S: Subscribers<M::Bytes>> Node<M, S> {
 
     pub(super) fn name_subscriptions(&mut self, node: NodeId) {
         for (&subscription, interest) in self.directory.interests(self.settings.node) {
-            self.mesh
-                .send(node, Control::Subscribe { subscription, interest: interest.clone().into() });
+            self.mesh.send(node, Control::Subscribe { subscription, interest: interest.clone() });
         }
         self.mesh.send(node, Control::AllSubscribed);
     }
@@ -67,7 +66,7 @@ impl<M: Memory, S: Subscribers<M::Bytes>> Node<M, S> {
             publisher: self.mesh.name_of(node).clone(),
             published,
             subscriber: self.settings.name.clone(),
-            subscribed: interest.tag.clone(),
+            subscribed: interest.wish.tag.clone(),
         };
         if node != self.settings.node {
             self.outputs.push_back(Event::Mismatch(mismatch.clone()).into());

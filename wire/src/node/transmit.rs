@@ -80,8 +80,15 @@ impl<M: Memory, S: Subscribers<M::Bytes>> Node<M, S> {
         };
         outgoing.log.append(records, count);
         let (to_self, counters) = (&mut self.to_self, &mut self.counters);
-        let mut router =
-            Router { stream: id, outlets, to_self, counters, most_repaired: 0, taken: 0 };
+        let mut router = Router {
+            stream: id,
+            outlets,
+            to_self,
+            counters,
+            most_repaired: 0,
+            is_shared: false,
+            taken: 0,
+        };
         let is_next = self.schedule.ready() | self.mesh.backlogs() == 0;
         if is_next && outgoing.send_if_clear(self.now, &mut router).is_some() {
             self.schedule.arm(id, standing, outgoing.tail_deadline());
@@ -213,15 +220,19 @@ impl<M: Memory, S: Subscribers<M::Bytes>> Node<M, S> {
         else {
             return;
         };
+        let is_shared = self.sharing.start_turn(&self.counters, self.now);
         let repaired = self.counters.bytes_sent_as_repair;
         let most_repaired =
             self.repair_limit.as_mut().map_or(u64::MAX, |it| repaired + it.fill(self.now));
         let (to_self, counters) = (&mut self.to_self, &mut self.counters);
-        let mut router = Router { stream: id, outlets, to_self, counters, most_repaired, taken: 0 };
+        let mut router =
+            Router { stream: id, outlets, to_self, counters, most_repaired, is_shared, taken: 0 };
         let progress = outgoing.send(self.now, &mut router);
+        let sent = router.taken;
+        self.sharing.end_turn(id, sent, &self.counters);
         match progress {
             Progress::Done => {}
-            Progress::Blocked => self.schedule.block(id, standing, router.taken > 0),
+            Progress::Blocked => self.schedule.block(id, standing, sent > 0),
             Progress::More => self.schedule.wake(id, standing),
         }
         if let Some(limit) = &mut self.repair_limit {

@@ -9,6 +9,10 @@ use crate::{Exposure, LinkId, Payload};
 /// What one lane sends in one turn before others get theirs.
 const BYTES_PER_TURN: u64 = 256 << 10;
 
+/// While other streams are sending, only this much of a longer record is on its way. Whatever fills
+/// the buffers of the kernels and switches delays their messages.
+const IN_FLIGHT: u64 = 128 << 10;
+
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Target {
     Group(std::net::Ipv4Addr),
@@ -25,6 +29,8 @@ pub trait Sink<B> {
     fn open(&mut self, to: Target) -> Option<impl Port<B>>;
     /// How many bytes of the stream it has taken.
     fn taken(&self) -> usize;
+    /// Whether other streams have been sending lately.
+    fn is_shared(&self) -> bool;
 }
 
 /// Takes them to one target.
@@ -129,21 +135,30 @@ impl Lane {
         to: Target,
         sink: &mut impl Sink<B>,
     ) -> Progress {
-        let (end, mut ask_at) = (log.end().offset.min(bounds.window), self.ask_at(bounds));
+        let (mut end, mut ask_at) = (log.end().offset.min(bounds.window), self.ask_at(bounds));
         if self.cursor.offset >= end && self.cursor.offset < ask_at {
             return Progress::Done;
         }
+        let is_shared = sink.is_shared();
         let Some(mut port) = sink.open(to) else { return Progress::Blocked };
         let (turn_ends, mut long) = (self.cursor.offset + BYTES_PER_TURN, port.long_sizes());
         while self.cursor.offset < turn_ends {
             let Some(room) = port.room() else { return Progress::Blocked };
             let (offset, mut next) = (self.cursor.offset, self.cursor);
+            if is_shared
+                && self.cursor.left_of_record() > IN_FLIGHT
+                && bounds.received >= self.exposed_to
+            {
+                ask_at = ask_at.min(self.asked_at + IN_FLIGHT / 4);
+                end = end.min(bounds.received + IN_FLIGHT);
+            }
             let slice =
                 (offset < end).then(|| log.cut(&mut next, bounds.credit, room, long.as_ref()));
             let slice = slice.flatten();
             if let Some((bytes, place)) = slice.clone().filter(|(_, place)| place.len() > room) {
+                let is_cut = self.cursor.left_of_record() | next.left_of_record() > 0;
                 match port.expose(offset, bytes, place) {
-                    Exposure::Needless => {}
+                    Exposure::Needless if !(is_shared && is_cut) => {}
                     Exposure::Later => return Progress::Blocked,
                     Exposure::At(_) => {
                         // The reader gives a status unasked.
@@ -151,7 +166,7 @@ impl Lane {
                             (next, next.offset, next.offset);
                         continue;
                     }
-                    Exposure::Refused => {
+                    Exposure::Needless | Exposure::Refused => {
                         long = None;
                         continue;
                     }

@@ -19,6 +19,11 @@ impl Cursor {
     fn at_boundary(offset: u64) -> Self {
         Self { offset, boundary: offset }
     }
+
+    /// Of one that it lies inside.
+    pub fn left_of_record(self) -> u64 {
+        self.boundary - self.offset
+    }
 }
 
 /// The sizes that a frame may have beyond the room, which they all exceed.

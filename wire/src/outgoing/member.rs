@@ -3,6 +3,8 @@
 use std::collections::VecDeque;
 use std::ops::Range;
 
+use smallvec::SmallVec;
+
 use super::lane::{Bounds, Lane, Port, Progress, Sink, Target};
 use super::log::Log;
 use crate::frame::{ACKNOWLEDGE, PROBE};
@@ -22,7 +24,7 @@ pub struct Match {
 
 pub struct Member {
     pub node: NodeId,
-    pub matches: Vec<Match>,
+    pub matches: SmallVec<[Match; 1]>,
     pub received: u64,
     /// As in its last status.
     pub skipped: u64,
@@ -50,7 +52,10 @@ pub struct Service {
     direct: Range<u64>,
     /// What the link carries before this is not new, and counts as repair.
     stale_until: u64,
-    repairs: VecDeque<Range<u64>>,
+    /// Most links never need any.
+    #[expect(clippy::box_collection)]
+    repairs: Option<Box<VecDeque<Range<u64>>>>,
+    has_repairs: bool,
     probe: Probe,
     /// Whether a status has come since the last check.
     pub answered: bool,
@@ -160,7 +165,8 @@ impl Service {
             lane: Lane::starting_at(log.cursor_at(received)),
             direct: received..u64::MAX,
             stale_until,
-            repairs: VecDeque::new(),
+            repairs: None,
+            has_repairs: false,
             probe: Probe::None,
             answered: true,
         }
@@ -182,7 +188,7 @@ impl Service {
 
     #[inline]
     pub fn uses_its_link(&self) -> bool {
-        self.needs_its_lane() || !self.repairs.is_empty() || self.probe == Probe::Due
+        self.needs_its_lane() || self.has_repairs || self.probe == Probe::Due
     }
 
     fn target(&self) -> Target {
@@ -201,11 +207,13 @@ impl Service {
         if hole.is_empty() {
             return 0;
         }
-        let full = self.repairs.len() >= MAX_REPAIRS;
-        match self.repairs.back_mut() {
+        let repairs = self.repairs.get_or_insert_default();
+        let full = repairs.len() >= MAX_REPAIRS;
+        match repairs.back_mut() {
             Some(last) if full => *last = last.start.min(hole.start)..last.end.max(hole.end),
-            _ => self.repairs.push_back(hole.clone()),
+            _ => repairs.push_back(hole.clone()),
         }
+        self.has_repairs = true;
         hole.end - hole.start
     }
 
@@ -229,7 +237,7 @@ impl Service {
         Requests { acknowledge_every, flush_to, allowed }: Requests,
         sink: &mut impl Sink<B>,
     ) -> Progress {
-        if !self.repairs.is_empty() && self.send_repairs(received, log, sink).is_none() {
+        if self.has_repairs && self.send_repairs(received, log, sink).is_none() {
             return Progress::Blocked;
         }
         if self.needs_its_lane() {
@@ -273,20 +281,22 @@ impl Service {
         sink: &mut impl Sink<B>,
     ) -> Option<()> {
         let mut port = sink.open(self.link.map_or(Target::Local, Target::Repair))?;
-        while let Some(mut hole) = self.repairs.front().cloned() {
+        let repairs = self.repairs.get_or_insert_default();
+        while let Some(mut hole) = repairs.front().cloned() {
             let room = port.room()?;
-            self.repairs.pop_front();
+            repairs.pop_front();
             hole.start = hole.start.max(received);
             let Some(slice) = (!hole.is_empty()).then(|| log.slice(&hole, room)).flatten() else {
                 continue;
             };
             let rest = hole.start + slice.1.len() as u64..hole.end;
             if !rest.is_empty() {
-                self.repairs.push_front(rest);
+                repairs.push_front(rest);
             }
-            let flags = if self.repairs.is_empty() { ACKNOWLEDGE } else { 0 };
+            let flags = if repairs.is_empty() { ACKNOWLEDGE } else { 0 };
             port.send(hole.start, flags, Some(slice));
         }
+        self.has_repairs = false;
         Some(())
     }
 }

@@ -45,7 +45,6 @@ impl<B: Payload> Outgoing<B> {
             self.members.push(Member::new(node, start.offset, may_hold));
         }
         let (member, is_tap) = (&mut self.members[index], *role == Role::Tap);
-        member.matches.reserve_exact(1);
         member.matches.push(Match { subscription: id, start, confirmed: false, skips, is_tap });
         member.review();
         // Those who are waited for are sent to first.

@@ -15,6 +15,7 @@ mod tests;
 mod window;
 
 use std::net::Ipv4Addr;
+use std::sync::Arc;
 
 pub use excerpt::{Excerpt, Splicer};
 pub use extras::{Extras, Notice};
@@ -32,7 +33,7 @@ use crate::{LinkId, NodeId, Payload, Release, Time, Topic, TypeTag};
 
 pub struct Outgoing<B> {
     pub topic: Topic,
-    pub tag: TypeTag,
+    pub tag: Arc<TypeTag>,
     pub group: Ipv4Addr,
     pub log: Log<B>,
     pub members: Vec<Member>,
@@ -63,7 +64,7 @@ enum Lanes {
 }
 
 impl<B: Payload> Outgoing<B> {
-    pub fn new(topic: Topic, tag: TypeTag, group: Ipv4Addr, send_buffer: usize) -> Self {
+    pub fn new(topic: Topic, tag: Arc<TypeTag>, group: Ipv4Addr, send_buffer: usize) -> Self {
         Self {
             topic,
             tag,

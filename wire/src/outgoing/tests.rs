@@ -59,7 +59,7 @@ fn a_record_that_starts_before_the_limit_goes_whole_and_the_next_waits() {
 #[test]
 fn what_was_offered_is_held_though_the_nodes_earlier_reader_has_it() {
     let (node, [first, second]) = (NodeId(1), [1, 2].map(SubscriptionId));
-    let (topic, tag) = (Topic::new("a").unwrap(), TypeTag::new("", "", ""));
+    let (topic, tag) = (Topic::new("a").unwrap(), TypeTag::new("", "", "").into());
     let mut outgoing = Outgoing::new(topic, tag, Ipv4Addr::BROADCAST, 1 << 20);
     let status = |received| {
         let stream = StreamId(0);

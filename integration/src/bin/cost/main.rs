@@ -150,6 +150,8 @@ fn over_a_cable(job: Job) -> u64 {
         clock.0.update(|now| now + Duration::from_micros(10));
         sender.poll();
     }
+    clock.0.update(|now| now + Duration::from_millis(20));
+    sender.poll();
     let (burst, mut next) = (if job == Job::Lone { 1 } else { BURST }, 0);
     let messages = in_rounds(burst, || {
         let mut unpublished = burst;
