@@ -38,8 +38,12 @@ impl Job {
         let output = Command::new("valgrind")
             .args(["--tool=callgrind", "--callgrind-out-file=/dev/null"])
             .arg("--toggle-collect=cost::counted")
-            // Callgrind would count each byte of a `rep movsb` as an instruction.
-            .env("GLIBC_TUNABLES", "glibc.cpu.x86_rep_movsb_threshold=0x7fffffff")
+            // Callgrind would count each byte of a `rep movsb` as an instruction. And fast bins would
+            // put off the frees of other simulated hosts until the publisher's allocates.
+            .env(
+                "GLIBC_TUNABLES",
+                "glibc.cpu.x86_rep_movsb_threshold=0x7fffffff:glibc.malloc.mxfast=0",
+            )
             .args([cost_program.as_os_str(), name.get_name().as_ref()])
             .output()
             .context("cannot run valgrind")?;
