@@ -210,7 +210,7 @@ pub struct Release {
 }
 
 /// Who a publisher is heard by.
-#[derive(Default)]
+#[derive(Debug)]
 pub struct Roll {
     pub audience: Vec<Audience>,
     /// How many get each message: subscribers, confirmed or not, and one for each queue group.
@@ -243,8 +243,10 @@ pub enum Output {
         stream: StreamId,
         by: Option<Name>,
     },
+    /// As it was then, so that it tells of nothing that a later output has yet to.
     AudienceChanged {
         stream: StreamId,
+        roll: Roll,
     },
     /// A matched node has only this much, and is not waited for. Comes before any `Released`.
     Abandoned {

@@ -293,7 +293,7 @@ impl State {
                     *until = self.now + LINGER;
                 }
             }
-            Output::AudienceChanged { stream } => self.refresh_audience(stream),
+            Output::AudienceChanged { stream, roll } => self.set_audience(stream, roll),
             Output::HeldBack { stream, by } => self.publishers.update(stream, |it| it.held_by = by),
             Output::Abandoned { stream, node, name, received, taken } => {
                 self.publishers.update(stream, |it| {

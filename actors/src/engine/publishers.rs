@@ -149,7 +149,6 @@ impl State {
         self.publishers.all.insert(stream, publication);
         self.publishers.watch(stream);
         self.node.add_publisher(stream, topic, tag, terms);
-        self.refresh_audience(stream);
     }
 
     /// True if any had something. With `unwatch`, each must ring from now on.
@@ -191,7 +190,7 @@ impl State {
     #[inline(never)]
     fn collect_all(&mut self, stream: StreamId, mut written: Option<Written>) {
         let Some(publication) = self.publishers.all.find(stream) else { return };
-        let Requests { flush, close, awaited } = publication.collector.take_requests();
+        let Requests { flush, close, roll_call } = publication.collector.take_requests();
         while let Some((records, count)) = written.take().or_else(|| self.publishers.take(stream)) {
             // A subscriber made before these were written must get them.
             if self.hub.has_mail() {
@@ -199,7 +198,12 @@ impl State {
             }
             self.node.append(stream, records, count);
         }
-        awaited.into_iter().for_each(|until| self.node.await_consumption(stream, until));
+        if let Some((number, awaited)) = roll_call {
+            self.read_mail();
+            self.node.await_consumption(stream, awaited);
+            self.dispatch();
+            self.publishers.update(stream, |progress| progress.roll_calls = number);
+        }
         if close {
             self.node.close(stream);
         } else if flush {
@@ -219,16 +223,16 @@ impl State {
         }
     }
 
-    pub(super) fn refresh_audience(&mut self, stream: StreamId) {
+    pub(super) fn set_audience(&mut self, stream: StreamId, Roll { audience, recipients }: Roll) {
         let Some(publication) = self.publishers.all.get(&stream) else { return };
-        let Roll { audience, recipients } = self.node.roll(stream);
         let overtaken =
             audience.iter().filter(|it| it.is_overtaken).map(|it| it.node.clone()).collect();
         let subscribers = audience.iter().map(|node| node.subscribers).sum();
         self.hub.audiences.insert(stream, audience.into());
         publication.collector.update(|progress| {
             (progress.subscribers, progress.recipients, progress.overtaken) =
-                (subscribers, Some(recipients), overtaken);
+                (subscribers, recipients, overtaken);
+            progress.is_matched = true;
             progress.was_ever_heard |= subscribers > 0;
         });
     }
@@ -274,7 +278,7 @@ impl State {
                 });
             }
             if was_behind || released < collected {
-                self.refresh_audience(stream);
+                self.node.report_audience(stream);
             }
         }
     }

@@ -64,6 +64,7 @@ pub struct Reader {
     gap: Option<Arc<OpenGap>>,
     /// It counts as having consumed this much, from its allowance.
     excused_to: Cell<u64>,
+    borrowed: Cell<u32>,
 }
 
 impl Reader {
@@ -86,6 +87,7 @@ impl Reader {
             start,
             gap: None,
             excused_to: 0.into(),
+            borrowed: 0.into(),
         }
     }
 
@@ -197,14 +199,17 @@ impl Reader {
         if report && !is_long {
             self.post(own, receipt());
         }
-        if let Some(CatchUp { used, .. }) = own.catch_up.as_deref_mut()
-            && report
-            && self.feed.part == Part::AfterHistory
-            && through.saturating_sub(self.feed.consumed()) > window / 2
-            && let needed @ ..=CATCH_UP = *used + through.saturating_sub(self.consumed())
+        if let Some(CatchUp { used, .. }) =
+            own.catch_up.as_deref_mut().filter(|_| report && self.feed.part == Part::AfterHistory)
         {
-            *used = needed;
-            self.excused_to.set(through);
+            let unread = through.saturating_sub(self.feed.consumed());
+            let others = *used - u64::from(self.borrowed.get());
+            if others + unread <= CATCH_UP {
+                let borrowed = if unread > window / 2 { unread } else { 0 };
+                *used = others + borrowed;
+                self.borrowed.set(borrowed as u32);
+                self.excused_to.set(if borrowed > 0 { through } else { 0 });
+            }
         }
         if run.records.pins_more() && !self.is_held(own) {
             own.chute.move_to(run.records.block_id());
@@ -216,6 +221,16 @@ impl Reader {
         self.post(own, Post::Notice(Notice::Singles(singles).into()));
         if is_long {
             self.post(own, receipt());
+        }
+    }
+}
+
+impl Drop for Reader {
+    fn drop(&mut self) {
+        if let Ok(Subscription { catch_up: Some(catch_up), .. }) =
+            self.subscription.try_borrow_mut().as_deref_mut()
+        {
+            catch_up.used -= u64::from(self.borrowed.get());
         }
     }
 }

@@ -19,7 +19,7 @@ const REGISTERED_FROM: usize = 32 << 10;
 
 const FLUSH: u8 = 1;
 const CLOSE: u8 = 2;
-const AWAIT: u8 = 4;
+const ROLL_CALL: u8 = 4;
 
 #[derive(Debug)]
 pub struct OutOfMemory;
@@ -28,8 +28,8 @@ pub struct OutOfMemory;
 pub struct Requests {
     pub flush: bool,
     pub close: bool,
-    /// The publisher waits for all before this sequence to be consumed.
-    pub awaited: Option<u64>,
+    /// Its number, and the sequence before which the publisher waits for all to be consumed.
+    pub roll_call: Option<(u32, u64)>,
 }
 
 /// What is seldom touched keeps what the publisher reads for each message from what the engine writes.
@@ -40,6 +40,7 @@ struct Shared {
     watched: AtomicBool,
     requests: AtomicU8,
     stopped: AtomicBool,
+    roll_calls: AtomicU32,
     awaited: AtomicU64,
     progress: Mutex<Progress>,
     released: Released,
@@ -173,10 +174,13 @@ impl Outbox {
         self.line.request(FLUSH);
     }
 
-    /// Has the audience say when it has consumed all before this sequence.
-    pub fn request_consumption(&self, until: u64) {
-        self.line.shared.awaited.fetch_max(until, Ordering::Relaxed);
-        self.line.request(AWAIT);
+    /// Has the audience brought up to date with all that this thread has done, and has it say when it
+    /// has consumed all before the sequence `awaited`. Gives a number for `Progress::has_called`.
+    pub fn call_roll(&self, awaited: u64) -> u32 {
+        self.line.shared.awaited.fetch_max(awaited, Ordering::Relaxed);
+        let before = self.line.shared.roll_calls.fetch_add(1, Ordering::Release);
+        self.line.request(ROLL_CALL);
+        before.wrapping_add(1)
     }
 
     pub fn request_close(&self) {
@@ -279,8 +283,13 @@ impl Collector {
 
     pub fn take_requests(&self) -> Requests {
         let requests = self.shared.requests.swap(0, Ordering::Acquire);
-        let awaited = (requests & AWAIT != 0).then(|| self.shared.awaited.load(Ordering::Relaxed));
-        Requests { flush: requests & FLUSH != 0, close: requests & CLOSE != 0, awaited }
+        let roll_call = (requests & ROLL_CALL != 0).then(|| {
+            (
+                self.shared.roll_calls.load(Ordering::Acquire),
+                self.shared.awaited.load(Ordering::Relaxed),
+            )
+        });
+        Requests { flush: requests & FLUSH != 0, close: requests & CLOSE != 0, roll_call }
     }
 
     /// The next whole records, and how many they are.

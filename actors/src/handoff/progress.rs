@@ -15,8 +15,10 @@ pub struct Abandoned {
 #[derive(Default)]
 pub struct Progress {
     pub subscribers: usize,
-    /// How many get each message. `None` until the engine has matched the publisher.
-    pub recipients: Option<usize>,
+    /// How many get each message.
+    pub recipients: usize,
+    pub is_matched: bool,
+    pub(crate) roll_calls: u32,
     pub held_by: Option<Name>,
     /// Nodes that are not waited for, though they asked to be.
     pub overtaken: Vec<Name>,
@@ -32,6 +34,10 @@ pub struct Progress {
 }
 
 impl Progress {
+    pub fn has_called(&self, roll_call: u32) -> bool {
+        self.roll_calls.wrapping_sub(roll_call).cast_signed() >= 0
+    }
+
     pub(crate) fn abandon(&mut self, abandoned: Abandoned) {
         // An earlier eviction that was never made good says more. So do the first thousand nodes.
         let known = self.abandoned.iter().any(|each| each.node == abandoned.node);

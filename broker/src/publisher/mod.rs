@@ -39,6 +39,7 @@ pub struct Publisher<T: ?Sized> {
     flushed_to: u64,
     /// The audience has been asked to say when it has consumed all before this sequence.
     awaited: u64,
+    roll_call: u32,
     alarm: Option<Alarm>,
     running: Arc<Running>,
     message: PhantomData<fn(&T)>,
@@ -153,6 +154,7 @@ impl<T: ?Sized> Publisher<T> {
             last_len: 0,
             flushed_to: 0,
             awaited: 0,
+            roll_call: 0,
             alarm: None,
             running: running.clone(),
             message: PhantomData,

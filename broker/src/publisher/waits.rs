@@ -110,17 +110,17 @@ impl<T: ?Sized> Publisher<T> {
             return Err(PublishError::Unpublished { sequence });
         } else if self.awaited <= sequence {
             self.awaited = sequence + 1;
-            self.outbox.request_consumption(self.awaited);
+            self.roll_call = self.outbox.call_roll(self.awaited);
         }
         // In this order, because a node that is abandoned is noted before it leaves the audience.
-        let is_matched = self.outbox.progress().recipients.is_some();
+        let is_current = self.outbox.progress().has_called(self.roll_call);
         let audience = self.audience();
         let behind = audience.into_iter().filter(|it| !it.has_consumed(sequence));
         let (mut nodes, mut progress): (Vec<_>, _) =
             (behind.map(|it| it.node).collect(), self.outbox.progress());
         if progress.stopped {
             return Err(PublishError::Stopped);
-        } else if !is_matched || (!nodes.is_empty() && !is_late) {
+        } else if !is_current || (!nodes.is_empty() && !is_late) {
             return Ok(false);
         }
         nodes

@@ -47,6 +47,8 @@ pub struct Exchange<Q: ?Sized> {
     /// By the sequence of each open request: its replies that another task came upon.
     pending: Table<u64, VecDeque<Sample<[u8]>>>,
     alarm: Alarm,
+    /// Makes sure that there is no responder. One of this broker may be on its way.
+    roll_call: Option<u32>,
 }
 
 impl<Q: Encode + ?Sized> Exchange<Q> {
@@ -63,8 +65,13 @@ impl<Q: Encode + ?Sized> Exchange<Q> {
         }
         let has_room = self.requests.has_room()?;
         let (progress, topic) = (self.requests.outbox.progress(), || self.requests.topic().clone());
-        let responders = progress.recipients.unwrap_or_default();
-        if progress.recipients == Some(0) && hub.is_discovered() {
+        let responders = progress.recipients;
+        if responders > 0 || !hub.is_discovered() {
+            self.roll_call = None;
+        } else if progress
+            .has_called(*self.roll_call.get_or_insert_with(|| self.requests.outbox.call_roll(0)))
+        {
+            self.roll_call = None;
             let mismatch = progress.mismatch.clone().map(|it| PublishError::Mismatch(it).into());
             return Poll::Ready(Err(
                 mismatch.unwrap_or_else(|| RequestError::NoResponders { topic: topic() })
@@ -95,7 +102,13 @@ impl<Q: Encode + ?Sized> Exchange<Q> {
 
 impl<Q: ?Sized> Exchange<Q> {
     pub fn new(requests: Publisher<Q>, replies: Subscriber<[u8]>) -> Self {
-        Self { requests, replies, pending: Table::default(), alarm: Alarm::default() }
+        Self {
+            requests,
+            replies,
+            pending: Table::default(),
+            alarm: Alarm::default(),
+            roll_call: None,
+        }
     }
 
     /// `waker` is to wake every task of the requester.

@@ -49,17 +49,14 @@ impl<Q: ?Sized> Shared<Q> {
     fn poll<T>(
         &self,
         cx: &Context<'_>,
-        poll: impl FnOnce(&mut Exchange<Q>, &Hub, &Waker) -> Poll<T>,
+        mut poll: impl FnMut(&mut Exchange<Q>, &Hub, &Waker) -> Poll<T>,
     ) -> Poll<T> {
-        let is_wakeable = !cx.waker().will_wake(UNWAKEABLE);
-        if is_wakeable {
-            self.waiters.add(cx.waker());
+        let polled = poll(&mut lock(&self.exchange), &self.running.hub, UNWAKEABLE);
+        if polled.is_ready() || cx.waker().will_wake(UNWAKEABLE) {
+            return polled;
         }
-        poll(
-            &mut lock(&self.exchange),
-            &self.running.hub,
-            if is_wakeable { &self.wakes_all } else { UNWAKEABLE },
-        )
+        self.waiters.add(cx.waker());
+        poll(&mut lock(&self.exchange), &self.running.hub, &self.wakes_all)
     }
 
     fn block_on<T>(&self, future: impl Future<Output = Result<T>>) -> Result<T> {

@@ -117,7 +117,10 @@ impl<A: Encode + ?Sized> Replier<A> {
     #[cold]
     fn open(&mut self, requester: Source) -> Result<(), Error> {
         if self.streams.len() >= self.sweep_at {
-            self.streams.retain(|_, stream| stream.outbox.progress().recipients != Some(0));
+            self.streams.retain(|_, stream| {
+                let progress = stream.outbox.progress();
+                !progress.is_matched || progress.recipients > 0
+            });
             self.sweep_at = 16 + 2 * self.streams.len();
         }
         let options = PublisherOptions::new().max_hold(LONGEST_HOLD);

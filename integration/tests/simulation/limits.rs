@@ -174,3 +174,68 @@ fn idle_topics_cause_no_traffic() {
     let [few, many] = [1, 10_000].map(traffic);
     assert!(many < few + few / 20, "{few} and {many}");
 }
+
+#[test]
+fn a_subscriber_that_joins_a_stalled_skipping_one_brings_its_own_credit() {
+    let mut cluster = Cluster::start(1, 2, &Nic::default());
+    cluster.subscribers.clear();
+    let _stalled =
+        cluster.brokers[1].subscribe_with::<[u8]>("numbers", SubscriberOptions::new().skipping());
+    cluster.simulation.run_for(SECOND);
+    (0..500).for_each(|_| cluster.publish(1000));
+    cluster.simulation.run_for(SECOND);
+    cluster.subscribers.push((cluster.brokers[1].subscribe("numbers").unwrap(), 500));
+    cluster.simulation.run_for(SECOND);
+    cluster.time_delivery(64);
+}
+
+#[test]
+fn closing_names_an_overtaken_queue_group_and_waits_for_history() {
+    let cluster = Cluster::start(1, 2, &Nic::default());
+    let ([a, b], simulation) = ([&cluster.brokers[0], &cluster.brokers[1]], &cluster.simulation);
+    let _member = b.subscribe_with::<[u8]>("jobs", SubscriberOptions::new().queue("q"));
+    let mut jobs =
+        a.publisher_with::<[u8]>("jobs", PublisherOptions::new().max_hold(SECOND)).unwrap();
+    let mut kept = a
+        .publisher_with::<[u8]>("kept", PublisherOptions::new().history(History::Messages(999)))
+        .unwrap();
+    (0..999).for_each(|_| kept.try_publish(&[0; 1000]).unwrap());
+    simulation.run_for(SECOND);
+    jobs.try_publish(b"never taken").unwrap();
+    assert!(matches!(
+        cluster.hosts[0].block_on(jobs.close()),
+        Some(Err(PublishError::Undelivered { .. }))
+    ));
+
+    let mut late = b.subscribe_with::<[u8]>("kept", SubscriberOptions::new().history()).unwrap();
+    simulation.run_for(SECOND);
+    let (closed, is_closed) = std::sync::mpsc::channel();
+    cluster.hosts[0].spawn(async move { closed.send(kept.close().await.is_ok()).unwrap() });
+    assert!(!simulation.run_until(5 * SECOND, || is_closed.try_recv().is_ok()));
+    assert!(simulation.run_until(SECOND, || {
+        std::iter::from_fn(|| late.try_recv().unwrap()).all(|it| it.is_history())
+            && is_closed.try_recv() == Ok(true)
+    }));
+}
+
+#[test]
+fn a_subscriber_or_responder_that_was_just_made_on_the_same_broker_counts() {
+    let cluster = Cluster::start(1, 2, &Nic::default());
+    let broker = &cluster.brokers[0];
+    let (mut publisher, requester) =
+        (broker.publisher::<[u8]>("t").unwrap(), broker.requester::<u8, u8>("r").unwrap());
+    cluster.simulation.run_for(SECOND);
+    let _subscriber = broker.subscribe::<[u8]>("t");
+    publisher.try_publish(b"unread").unwrap();
+    assert!(!publisher.try_wait_until_consumed(0).unwrap());
+    assert!(
+        !cluster.simulation.run_until(SECOND, || publisher.try_wait_until_consumed(0).unwrap())
+    );
+    let _responder = broker.responder::<u8, u8>("r");
+    assert!(requester.try_gather(&1, SECOND).unwrap().is_none());
+    assert!(
+        cluster
+            .simulation
+            .run_until(SECOND, || requester.try_gather(&1, SECOND).unwrap().is_some())
+    );
+}

@@ -35,6 +35,7 @@ impl<M: Memory, S: Subscribers<M::Bytes>> Node<M, S> {
         for (node, subscription) in self.directory.subscribers(&topic) {
             self.offer(stream, node, subscription);
         }
+        self.report_audience(stream);
     }
 
     pub(super) fn add_stream(
@@ -71,11 +72,11 @@ impl<M: Memory, S: Subscribers<M::Bytes>> Node<M, S> {
 
     /// Has the audience say when it has consumed all before the sequence `until`.
     pub fn await_consumption(&mut self, stream: StreamId, until: u64) {
-        let Some(outgoing) = self.wake(stream) else { return };
+        self.report_audience(stream);
+        let Some(outgoing) = self.wake(stream).filter(|_| until > 0) else { return };
         outgoing.extras().awaited = outgoing.extras().awaited.max(until);
         let nodes: Vec<_> = outgoing.members.iter().map(|member| member.node).collect();
         nodes.into_iter().for_each(|node| self.ask_if_awaited(stream, node));
-        self.outputs.push_back(Output::AudienceChanged { stream });
     }
 
     pub(super) fn ask_if_awaited(&mut self, stream: StreamId, node: NodeId) {
@@ -93,7 +94,7 @@ impl<M: Memory, S: Subscribers<M::Bytes>> Node<M, S> {
             Some(main) => self.share_taken(main, id, taken),
             None => {
                 member.taken = member.taken.max(taken);
-                self.outputs.push_back(Output::AudienceChanged { stream: id });
+                self.report_audience(id);
             }
         }
     }
@@ -112,10 +113,14 @@ impl<M: Memory, S: Subscribers<M::Bytes>> Node<M, S> {
         outgoing.flush();
     }
 
-    pub fn roll(&self, stream: StreamId) -> Roll {
-        let Some(Stream { outgoing, .. }) = self.outgoing.get(&stream).map(|it| &**it) else {
-            return Roll::default();
-        };
+    /// `AudienceChanged` follows.
+    pub fn report_audience(&mut self, stream: StreamId) {
+        let publisher = self.outgoing.get(&stream).filter(|it| it.side.is_none());
+        let roll = publisher.map(|it| self.roll(&it.outgoing));
+        self.outputs.extend(roll.map(|roll| Output::AudienceChanged { stream, roll }));
+    }
+
+    fn roll(&self, outgoing: &Outgoing<M::Bytes>) -> Roll {
         let counted = |member: &Member, only_confirmed: bool| {
             member
                 .matches
@@ -262,7 +267,7 @@ impl<M: Memory, S: Subscribers<M::Bytes>> Node<M, S> {
             Some((capacity, self.mesh.round_trip(node)))
         });
         self.schedule.wake(id, standing);
-        self.outputs.push_back(Output::AudienceChanged { stream: id });
+        self.report_audience(id);
     }
 
     pub(super) fn finish(&mut self, stream: StreamId) {

@@ -96,6 +96,8 @@ impl<M: Memory, S: Subscribers<M::Bytes>> Node<M, S> {
             incoming.subscriptions.push(id);
             let is_first_time = Some(id) > read_by && interest.wish.wants_history;
             self.attach(source, offer, is_first_time);
+            // It brings credit, if those before it skip and have stalled.
+            self.consumed(source);
         }
         self.accept(source, id, uptake);
         true

@@ -8,7 +8,7 @@ use super::matching::offer_of;
 use super::publish::Stream;
 use crate::control::{Accept, Content, Control};
 use crate::id::Position;
-use crate::outgoing::{Excerpt, Queue, Splicer, Worker};
+use crate::outgoing::{Excerpt, Member, Queue, Replay, Splicer, Worker};
 use crate::{Memory, Name, NodeId, Output, Role, StreamId, Subscribers, SubscriptionId};
 
 /// Publishers' streams are numbered from 0, and never get this far.
@@ -100,7 +100,15 @@ impl<M: Memory, S: Subscribers<M::Bytes>> Node<M, S> {
         let snapshot = outgoing.extras.as_mut().and_then(|it| it.snapshots.remove(&reader));
         if let (Some(mut snapshot), Some(until)) = (snapshot, accept.history_until) {
             snapshot.end_at(until.min(outgoing.log.end()), &outgoing.log);
-            self.add_side(stream, reader, Some(snapshot.excerpts));
+            let is_lossless = |it: &mut Member| {
+                it.may_hold && it.lossless().any(|it| it.subscription == reader.1)
+            };
+            let is_awaited = outgoing.member(node).is_some_and(is_lossless);
+            if let (Some(side), Some(main)) =
+                (self.add_side(stream, reader, Some(snapshot.excerpts)), self.stream(stream))
+            {
+                main.outgoing.extras().replays.push(Replay { node, stream: side, is_awaited });
+            }
         }
     }
 
@@ -132,7 +140,7 @@ impl<M: Memory, S: Subscribers<M::Bytes>> Node<M, S> {
             None => queues.push_mut(Queue::new(name, end)),
         };
         queue.workers.push_front(Worker::new(node, side, may_hold));
-        self.outputs.push_back(Output::AudienceChanged { stream });
+        self.report_audience(stream);
     }
 
     /// Does nothing for a stream that is not that node's share.
@@ -145,20 +153,30 @@ impl<M: Memory, S: Subscribers<M::Bytes>> Node<M, S> {
             worker.is_confirmed = true;
             let until = worker.dealt;
             self.send(node, Control::AskTaken { stream: id, until });
-            self.outputs.push_back(Output::AudienceChanged { stream: main });
+            self.report_audience(main);
         }
     }
 
     pub(super) fn share_taken(&mut self, main: StreamId, id: StreamId, taken: u64) {
+        // What has not been sent cannot have been taken, and would pile up if it counted so.
+        let backlog =
+            self.stream(id).into_iter().flat_map(|it| &it.side).flat_map(|it| &it.backlog);
+        let unsent: u64 = backlog.map(|it| it.count).sum();
         let Some(stream) = self.outgoing.find(main) else { return };
         self.schedule.wake(main, &mut stream.standing);
         let extras = stream.outgoing.extras();
         let is_awaited =
             extras.queues.iter().any(|it| it.first_untaken().sequence < extras.awaited);
         if let Some(worker) = extras.worker(id) {
-            worker.note_taken(taken, self.mesh.round_trip(worker.node), self.now);
+            worker.note_taken(
+                taken.min(worker.dealt.saturating_sub(unsent)),
+                self.mesh.round_trip(worker.node),
+                self.now,
+            );
         }
-        self.outputs.extend(is_awaited.then_some(Output::AudienceChanged { stream: main }));
+        if is_awaited {
+            self.report_audience(main);
+        }
     }
 
     /// Its reader has gone. What a queue member had not taken goes to another, if there is one.
@@ -172,6 +190,7 @@ impl<M: Memory, S: Subscribers<M::Bytes>> Node<M, S> {
         self.sides.remove(id, &side);
         let Side { of: stream, node, name, .. } = side;
         let Some(outgoing) = self.wake(stream) else { return };
+        outgoing.extras().replays.retain(|it| it.stream != id);
         let (end, queues) = (outgoing.log.end(), &mut outgoing.extras().queues);
         queues.iter_mut().for_each(|queue| queue.remove(id));
         let dissolved = queues.extract_if(.., |queue| queue.workers.is_empty()).last();
@@ -182,7 +201,7 @@ impl<M: Memory, S: Subscribers<M::Bytes>> Node<M, S> {
             self.outputs.push_back(Output::Abandoned { stream, node, name, received, taken });
             self.outputs.push_back(Output::Resumed { stream, node, with_gap: true });
         }
-        self.outputs.push_back(Output::AudienceChanged { stream });
+        self.report_audience(stream);
     }
 
     /// The side stream cannot go on. A queue member gets a new one.

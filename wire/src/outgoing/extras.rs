@@ -7,13 +7,16 @@ use super::history::{Archive, Snapshot};
 use super::pace::Pace;
 use super::queue::{Queue, Worker};
 use super::{Member, Outgoing};
-use crate::{Name, NodeId, Payload, Release, StreamId, SubscriptionId, Terms, Time};
+use crate::{Name, NodeId, Payload, Release, StreamId, SubscriptionId, Terms, Time, record};
 
 /// How long a closed stream stays for nodes that are not waited for, while they make no progress.
 const LINGER: Duration = Duration::from_millis(500);
 
 /// A node that has fallen behind once goes on from the newest messages.
 const KEPT_FOR_THE_LAPSED: u64 = 64 << 10;
+
+/// How often one node may be getting one history at the same time. Past that it gets a gap.
+const MAX_REPLAYS: usize = 64;
 
 /// What the rest of the node must act on.
 #[derive(PartialEq, Eq, PartialOrd, Ord)]
@@ -27,10 +30,19 @@ pub enum Notice {
     Missed(NodeId, u64),
 }
 
+/// History that is on its way.
+pub struct Replay {
+    pub node: NodeId,
+    pub stream: StreamId,
+    /// Whether closing waits for it.
+    pub is_awaited: bool,
+}
+
 pub struct Extras<B> {
     pub archive: Option<Archive<B>>,
     /// For offers that have not been answered.
     pub snapshots: BTreeMap<(NodeId, SubscriptionId), Snapshot<B>>,
+    pub replays: Vec<Replay>,
     pub queues: Vec<Queue<B>>,
     pub pace: Option<Pace>,
     pub notices: Vec<Notice>,
@@ -58,11 +70,22 @@ struct Hold {
 
 impl<B: Payload> Extras<B> {
     pub fn new() -> Box<Self> {
-        let (archive, snapshots, queues, pace, notices, awaited, hold_limit, linger) =
+        let (archive, snapshots, replays, queues, pace, notices, awaited, hold_limit, linger) =
             Default::default();
         let wake_at = Time::NEVER;
-        Self { archive, snapshots, queues, pace, notices, awaited, wake_at, hold_limit, linger }
-            .into()
+        Self {
+            archive,
+            snapshots,
+            replays,
+            queues,
+            pace,
+            notices,
+            awaited,
+            wake_at,
+            hold_limit,
+            linger,
+        }
+        .into()
     }
 
     pub fn for_terms(terms: Terms, max_history: usize, now: Time) -> Box<Self> {
@@ -100,8 +123,18 @@ impl<B: Payload> Outgoing<B> {
 
     /// Of the history, if it keeps any, for a subscription that is about to be added.
     pub fn take_snapshot(&mut self, node: NodeId, subscription: SubscriptionId) {
-        if let Some(Extras { archive: Some(archive), snapshots, .. }) = self.extras.as_deref_mut() {
-            snapshots.insert((node, subscription), archive.snapshot(&self.log));
+        if let Some(Extras { archive: Some(archive), snapshots, replays, .. }) =
+            self.extras.as_deref_mut()
+        {
+            let offered =
+                snapshots.range((node, SubscriptionId(0))..=(node, SubscriptionId(u64::MAX)));
+            let open = offered.count() + replays.iter().filter(|it| it.node == node).count();
+            let snapshot = if open < MAX_REPLAYS {
+                archive.snapshot(&self.log)
+            } else {
+                Snapshot::missed(self.log.end())
+            };
+            snapshots.insert((node, subscription), snapshot);
         }
     }
 
@@ -124,6 +157,9 @@ impl<B: Payload> Outgoing<B> {
     fn floors(&self, extras: &Extras<B>) -> (u64, u64) {
         let floor = self.members.iter().map(Member::needs).fold(self.log.end().offset, Ord::min);
         let floor = extras.pace.iter().map(|it| it.allowed).fold(floor, Ord::min);
+        let is_replaying = self.closing && extras.replays.iter().any(|it| it.is_awaited);
+        let last_record = if is_replaying { record::size(0) as u64 } else { 0 };
+        let floor = floor.min(self.log.end().offset.saturating_sub(last_record));
         // The end of the stream is never dealt, so it is owed until each share has ended.
         let queues = extras.queues.iter().filter(|it| !it.is_overtaken);
         queues.fold((floor, floor), |(settled, free), queue| {

@@ -104,6 +104,11 @@ impl<B: Payload> Archive<B> {
 }
 
 impl<B: Payload> Snapshot<B> {
+    pub fn missed(end: Position) -> Self {
+        let all = (end.sequence > 0).then(|| Excerpt::missed(0, 0..end.sequence));
+        Self { excerpts: all.into_iter().collect(), end }
+    }
+
     pub fn first_sequence(&self) -> u64 {
         self.excerpts.front().map_or(self.end, |it| it.start).sequence
     }

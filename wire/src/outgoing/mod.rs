@@ -18,7 +18,7 @@ use std::net::Ipv4Addr;
 use std::sync::Arc;
 
 pub use excerpt::{Excerpt, Splicer};
-pub use extras::{Extras, Notice};
+pub use extras::{Extras, Notice, Replay};
 use lane::{Bounds, Lane};
 pub use lane::{Port, Progress, Sink, Target};
 use log::Log;
