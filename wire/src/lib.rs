@@ -35,6 +35,7 @@ pub use io::{
     Attachment, Destination, Exposure, Item, Membership, Memory, Order, Origin, Outlets, Output,
     Pacing, Part, Payload, Piece, REPAIRED, Release, RemoteBytes, Roll, Subscribers, Way,
 };
+pub use mesh::USUAL_QUEUE;
 pub use name::{InvalidName, Name, Pattern, REPLIES, Topic};
 pub use node::Node;
 pub use schema::{Description, Difference, Schema, TypeTag};

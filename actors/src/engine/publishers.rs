@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use fabricast_fabric::Clock;
 use fabricast_fabric::memory::{Bytes, Warden};
-use fabricast_wire::{Release, Roll, StreamId, Table, Terms, Time, Topic, TypeTag};
+use fabricast_wire::{Release, Roll, StreamId, Table, Terms, Time, Topic, TypeTag, USUAL_QUEUE};
 
 use super::State;
 use crate::handoff::{Collector, Progress, Requests};
@@ -224,23 +224,16 @@ impl State {
     }
 
     pub(super) fn set_audience(&mut self, stream: StreamId, Roll { audience, recipients }: Roll) {
-        let Some(publication) = self.publishers.all.get(&stream) else { return };
-        let overtaken =
-            audience.iter().filter(|it| it.is_overtaken).map(|it| it.node.clone()).collect();
-        let subscribers = audience.iter().map(|node| node.subscribers).sum();
-        self.hub.audiences.insert(stream, audience.into());
-        publication.collector.update(|progress| {
-            (progress.subscribers, progress.recipients, progress.overtaken) =
-                (subscribers, recipients, overtaken);
+        self.publishers.update(stream, |progress| {
+            (progress.audience, progress.recipients) = (audience.into(), recipients);
             progress.is_matched = true;
-            progress.was_ever_heard |= subscribers > 0;
+            progress.was_ever_heard |= progress.subscribers() > 0;
         });
     }
 
     pub(super) fn finish_publisher(&mut self, stream: StreamId) {
         self.publishers.update(stream, |progress| progress.finished = true);
         self.publishers.all.swap_remove(&stream);
-        self.hub.audiences.remove(&stream);
     }
 
     fn reclaim_idle_blocks(&mut self) {
@@ -255,6 +248,7 @@ impl State {
     /// Frees the blocks of slow publishers, and the registered blocks of stalled ones.
     pub(super) fn tidy_publishers(&mut self) {
         self.reclaim_idle_blocks();
+        self.publishers.watched.shrink_to(USUAL_QUEUE);
         // Each stays marked as holding, so that collecting does not list it twice.
         for stream in std::mem::take(&mut self.publishers.holding) {
             self.collect_all(stream, None);

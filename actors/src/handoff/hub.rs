@@ -7,12 +7,11 @@ use std::task::Waker;
 
 use async_broadcast::{InactiveReceiver, Receiver, Sender};
 use crossbeam_queue::{ArrayQueue, SegQueue};
-use dashmap::DashMap;
 use fabricast_fabric::SharedClock;
 use fabricast_fabric::memory::{Pool, Warden};
 use fabricast_wire::{
-    Audience, Counters, Event, Interest, Name, Settings, Source, StreamId, SubscriptionId, Terms,
-    Time, Topic, TypeTag,
+    Counters, Event, Interest, Name, Settings, Source, StreamId, SubscriptionId, Terms, Time,
+    Topic, TypeTag,
 };
 
 use super::sync::{self, AtomicWaker};
@@ -72,7 +71,6 @@ pub struct Hub {
     pub(crate) address: Mutex<Option<SocketAddr>>,
     nodes: Mutex<Vec<Name>>,
     pub(crate) counters: Mutex<Counters>,
-    pub(crate) audiences: DashMap<StreamId, Box<[Audience]>>,
     commands: SegQueue<Command>,
     bells: ArrayQueue<Bell>,
     /// Unlike `bells` it allocates, so it takes only what that has no room for.
@@ -108,7 +106,6 @@ impl Hub {
             address: Mutex::default(),
             nodes: Mutex::default(),
             counters: Mutex::default(),
-            audiences: DashMap::new(),
             commands: SegQueue::new(),
             bells: ArrayQueue::new(1024),
             more_bells: SegQueue::new(),

@@ -7,7 +7,7 @@ use std::task::Waker;
 
 use fabricast_fabric::memory::{Appender, Bytes, Follower, Warden, Writer, log};
 use fabricast_wire::record::{self, HEADER, Header, Label, MESSAGE, OVERHEAD, START};
-use fabricast_wire::{Audience, Position, Release, StreamId};
+use fabricast_wire::{Position, Release, StreamId};
 
 use super::sync::{AtomicBool, AtomicU8, AtomicU32, AtomicU64, AtomicWaker, step};
 use super::{Bell, Hub, Progress, lock};
@@ -125,14 +125,6 @@ impl Outbox {
 
     pub fn progress(&self) -> MutexGuard<'_, Progress> {
         lock(&self.line.shared.progress)
-    }
-
-    pub fn audience(&self) -> Vec<Audience> {
-        self.line
-            .hub
-            .audiences
-            .get(&self.line.stream)
-            .map_or(Vec::new(), |audience| audience.to_vec())
     }
 
     /// Wakes the task at the next change of `settled`, the room or `progress`.

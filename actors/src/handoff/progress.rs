@@ -1,6 +1,6 @@
 //! What the engine has learnt for a publisher.
 
-use fabricast_wire::{MAX_PEERS, Mismatch, Name, NodeId};
+use fabricast_wire::{Audience, MAX_PEERS, Mismatch, Name, NodeId};
 
 /// A matched node that was evicted, or that missed a message.
 pub struct Abandoned {
@@ -14,14 +14,12 @@ pub struct Abandoned {
 
 #[derive(Default)]
 pub struct Progress {
-    pub subscribers: usize,
+    pub audience: Box<[Audience]>,
     /// How many get each message.
     pub recipients: usize,
     pub is_matched: bool,
     pub(crate) roll_calls: u32,
     pub held_by: Option<Name>,
-    /// Nodes that are not waited for, though they asked to be.
-    pub overtaken: Vec<Name>,
     pub was_ever_heard: bool,
     pub mismatch: Option<Box<Mismatch>>,
     pub abandoned: Vec<Abandoned>,
@@ -34,6 +32,10 @@ pub struct Progress {
 }
 
 impl Progress {
+    pub fn subscribers(&self) -> usize {
+        self.audience.iter().map(|node| node.subscribers).sum()
+    }
+
     pub fn has_called(&self, roll_call: u32) -> bool {
         self.roll_calls.wrapping_sub(roll_call).cast_signed() >= 0
     }

@@ -13,12 +13,12 @@ use crate::{Audience, Name, PublishError};
 impl<T: ?Sized> Publisher<T> {
     /// How many subscribers are matched, and will get the next message.
     pub fn subscribers(&self) -> usize {
-        self.outbox.progress().subscribers
+        self.outbox.progress().subscribers()
     }
 
     /// The nodes that subscribe. How far each is behind is at most half a second old.
     pub fn audience(&self) -> Vec<Audience> {
-        self.outbox.audience()
+        self.outbox.progress().audience.to_vec()
     }
 
     /// The node that it is waiting for, if it has no room and its own rate is not the cause.
@@ -112,12 +112,10 @@ impl<T: ?Sized> Publisher<T> {
             self.awaited = sequence + 1;
             self.roll_call = self.outbox.call_roll(self.awaited);
         }
-        // In this order, because a node that is abandoned is noted before it leaves the audience.
-        let is_current = self.outbox.progress().has_called(self.roll_call);
-        let audience = self.audience();
-        let behind = audience.into_iter().filter(|it| !it.has_consumed(sequence));
-        let (mut nodes, mut progress): (Vec<_>, _) =
-            (behind.map(|it| it.node).collect(), self.outbox.progress());
+        let mut progress = self.outbox.progress();
+        let is_current = progress.has_called(self.roll_call);
+        let behind = progress.audience.iter().filter(|it| !it.has_consumed(sequence));
+        let mut nodes: Vec<_> = behind.map(|it| it.node.clone()).collect();
         if progress.stopped {
             return Err(PublishError::Stopped);
         } else if !is_current || (!nodes.is_empty() && !is_late) {
@@ -190,7 +188,9 @@ impl<T: ?Sized> Publisher<T> {
         }
         let behind = progress.abandoned.extract_if(.., |node| node.received < published);
         let mut nodes: Vec<_> = behind.map(|node| node.name).collect();
-        nodes.extend(progress.overtaken.iter().cloned());
+        nodes.extend(
+            progress.audience.iter().filter(|it| it.is_overtaken).map(|it| it.node.clone()),
+        );
         if !nodes.is_empty() {
             return Err(PublishError::Undelivered {
                 topic: self.topic.clone(),

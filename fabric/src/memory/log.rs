@@ -196,6 +196,23 @@ impl Appender<'_> {
             tail.spare = tail.spare.add(len);
             self.block.as_ref().progress.store(tail.progress, Ordering::Release);
         }
+        claim_ahead(tail.spare.as_ptr());
+    }
+}
+
+/// Asks for cache lines that will soon be written. Their last reader may be on another die, and
+/// small messages would each wait for it to let go.
+#[inline(always)]
+fn claim_ahead(_next: *const u8) {
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: a prefetch changes no memory, and never faults.
+    unsafe {
+        std::arch::asm!(
+            "prefetchw [{0} + 1024]",
+            "prefetchw [{0} + 1088]",
+            in(reg) _next,
+            options(nostack, preserves_flags, readonly),
+        );
     }
 }
 

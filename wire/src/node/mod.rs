@@ -292,6 +292,8 @@ impl<M: Memory, S: Subscribers<M::Bytes>> Node<M, S> {
                 self.reclaim_credit();
                 self.outputs.shrink_to(USUAL_QUEUE);
                 self.to_self.shrink_to(USUAL_QUEUE);
+                self.news.shrink_to(USUAL_QUEUE);
+                self.schedule.shrink();
                 self.rejoin_discovery_if_silent();
                 self.outputs.push_back(Output::Tick);
             }

@@ -3,7 +3,7 @@
 use std::cmp::Reverse;
 use std::collections::{BinaryHeap, VecDeque};
 
-use crate::{StreamId, Time};
+use crate::{StreamId, Time, USUAL_QUEUE};
 
 /// A stream's own record of where it stands.
 pub struct Standing {
@@ -63,6 +63,13 @@ impl Schedule {
             standing.timer = deadline;
             self.timers.push(Reverse((deadline, stream)));
         }
+    }
+
+    pub fn shrink(&mut self) {
+        self.ready.shrink_to(USUAL_QUEUE);
+        self.starved.shrink_to(USUAL_QUEUE);
+        self.served.shrink_to(USUAL_QUEUE);
+        self.timers.shrink_to(USUAL_QUEUE);
     }
 
     #[inline]
