@@ -5,7 +5,7 @@ use std::process::Command;
 use std::thread::{self, JoinHandle};
 use std::time::Duration;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use fabricast_workload::{Outcome, Plan, Role};
 
 use super::ends::{PATIENCE, play};
@@ -48,12 +48,21 @@ pub fn long_messages(node: &mut Node, plan: &Plan) -> JoinHandle<Result<Option<O
     thread
 }
 
-/// A thread that copies a long message would otherwise need a third core.
+/// A thread that copies a long message would otherwise need a third core. The echo's has time to spare.
 fn run_only_on_spare_time() -> Result<()> {
     let thread = std::fs::read_link("/proc/thread-self")?;
-    let mut command = Command::new("chrt");
-    let status = command.args(["--idle", "--pid", "0"]).args(thread.file_name()).status()?;
-    status.success().then_some(()).context("chrt failed")
+    let core = core_of(Role::Echo).to_string();
+    for (program, options) in
+        [("chrt", ["--idle", "--pid", "0"]), ("taskset", ["--cpu-list", "--pid", &core])]
+    {
+        let output = Command::new(program).args(options).args(thread.file_name()).output()?;
+        ensure!(output.status.success(), "{program} failed");
+    }
+    Ok(())
+}
+
+pub fn core_of(role: Role) -> usize {
+    usize::from(role == Role::Echo)
 }
 
 pub fn peak_memory() -> Result<Outcome> {

@@ -22,6 +22,7 @@ pub fn run(seat: &Seat, config: ConfigBuilder) -> Result<()> {
         (false, true) => Idle::Spin,
         (false, false) => Idle::Adaptive,
     };
+    let config = if is("long") { config.core(beside::core_of(seat.plan.role)) } else { config };
     let mut node = Node::start(config.idle(idle).build()?, inline)?;
     let _stalled =
         is("stalled").then(|| beside::stalled_topic(&mut node, seat.plan.role)).transpose()?;
