@@ -63,6 +63,23 @@ prepare_lab() {
     integration/lab/prepare "$target/lab/$series" "$series"
 }
 
+# The daemons are unpacked, not installed, because installing would start them.
+prepare_tools() {
+  local folder=$target/tools packages=(opensm prometheus)
+  install ibsim-utils infiniband-diags libibumad3 tmux
+  [ -x "$folder/usr/sbin/opensm" ] && [ -x "$folder/usr/bin/promtool" ] && [ -e "$folder/libraries" ] || {
+    update_lists
+    if apt-cache show promtool 2>/dev/null | grep -q .; then packages=(opensm promtool); fi
+    mkdir -p "$folder"
+    (cd "$folder" && apt-get download -qq -o APT::Sandbox::User=root "${packages[@]}" &&
+      for package in ./*.deb; do dpkg-deb -x "$package" .; done)
+    apt-cache depends opensm | awk '$1 == "Depends:" && $2 ~ /^lib/ { print $2 }' >"$folder/libraries"
+  }
+  # shellcheck disable=SC2046
+  install $(<"$folder/libraries")
+  export PATH=$PATH:$folder/usr/sbin:$folder/usr/bin
+}
+
 no_lab() {
   printf '\n%s\n' '!!! THE LAB CANNOT RUN HERE, SO NOTHING RUNS ON RDMA. !!!' \
     'It needs x86-64, /dev/net/tun, network namespaces, QEMU and a kernel package.' >&2
@@ -90,7 +107,9 @@ lint() {
   cargo clippy --locked --workspace --all-targets "${features[@]}" -- -D warnings
   step "sockets alone"
   cargo clippy --workspace --no-default-features -- -D warnings
-  cargo check -p fabricast --no-default-features
+  for feature in '' metrics prometheus; do
+    cargo check -p fabricast --no-default-features --features "$feature"
+  done
   if [ "$binding" = rdma ]; then
     step "rdma-dlopen under libclang 19"
     check_under_libclang_19
@@ -103,6 +122,7 @@ run_tests() {
   [ $# -gt 0 ] || lint
   step "the lab"
   if prepare_lab; then
+    prepare_tools
     has_lab=1 harness=(--include-ignored)
     export CARGO_TARGET_X86_64_UNKNOWN_LINUX_GNU_RUNNER=$PWD/integration/isolate
   else

@@ -19,4 +19,4 @@ pub use handoff::{
     Stopped, lock,
 };
 pub use idle::{Idle, UNWAKEABLE};
-pub use start::{Port, Setup, start};
+pub use start::{DEFAULT_POOL, Port, Setup, pool_within, start};

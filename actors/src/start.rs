@@ -9,7 +9,7 @@ use fabricast_wire::Settings;
 use crate::owners::SupervisorActor;
 use crate::{Engine, Idle};
 
-const DEFAULT_POOL: usize = 64 << 20;
+pub const DEFAULT_POOL: usize = 64 << 20;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Port {
@@ -31,11 +31,14 @@ pub struct Setup {
     pub pump: Option<Idle>,
 }
 
+/// The largest pool for this much lockable memory. Queues are locked too.
+pub fn pool_within(lockable: usize) -> usize {
+    lockable / 4 * 3
+}
+
 /// Starts a broker's actors on the current `LocalSet` or arbiter.
 pub fn start(setup: &Setup) -> Result<Engine> {
-    // Queues are locked memory too.
-    let fitting =
-        setup.fabric.lockable().map_or(DEFAULT_POOL, |limit| DEFAULT_POOL.min(limit / 4 * 3));
+    let fitting = DEFAULT_POOL.min(setup.fabric.lockable().map_or(usize::MAX, pool_within));
     let mut size = setup.pool_size.unwrap_or(fitting);
     loop {
         let pool = Pool::new(size, setup.paging)?;

@@ -4,13 +4,14 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 
 use fabricast_wire::record::ALIGN;
-use fabricast_wire::{MAX_HANDLES, StreamId};
+use fabricast_wire::{MAX_HANDLES, StreamId, Surveyed};
 
 use crate::blocking::block_on;
 use crate::runner::{self, Running};
 use crate::{
-    Config, Counters, Decode, Driver, Encode, Error, Events, Message, Name, Pattern, Publisher,
-    PublisherOptions, Replier, Requester, Responder, Subscriber, SubscriberOptions, Topic,
+    Config, Decode, Driver, Encode, Error, Events, Health, IdReport, Message, Name, NodeReport,
+    Pattern, Publisher, PublisherOptions, Replier, Requester, Responder, Section, Stats,
+    Subscriber, SubscriberOptions, Topic,
 };
 
 /// One node of a cluster. Clones share it.
@@ -153,9 +154,30 @@ impl Broker {
         self.0.hub.fabric
     }
 
-    /// Totals since the start, at most half a second old.
-    pub fn counters(&self) -> Counters {
-        self.0.hub.counters()
+    /// Totals since the start, and what it has now. They are at most half a second old.
+    pub fn stats(&self) -> Stats {
+        self.0.hub.stats()
+    }
+
+    /// Whether it works, and what is broken now.
+    pub fn health(&self) -> Health {
+        self.0.hub.health()
+    }
+
+    /// Every cm_id that it holds or, on the socket back end, every socket; the oldest first.
+    pub fn ids(&self) -> Vec<IdReport> {
+        self.0.hub.ids(0).map(|(_, id)| id).collect()
+    }
+
+    /// What an [`Observer`](crate::Observer) would learn of this node, such as its topics and their lag.
+    pub async fn report(&self, sections: &[Section]) -> Result<NodeReport, Error> {
+        self.0
+            .hub
+            .survey(Surveyed::Itself, sections)
+            .await
+            .ok()
+            .and_then(|mut it| it.pop())
+            .ok_or(Error::Stopped)
     }
 
     /// Closes every publisher, says goodbye to the cluster, and stops.

@@ -28,6 +28,10 @@ pub enum Error {
     TooManyHandles,
     #[error("cannot start the broker's thread: {0}")]
     Thread(std::io::Error),
+    #[error(
+        "cannot serve metrics at {address}: {cause}; give `metrics_bind` another address or port"
+    )]
+    Metrics { address: std::net::SocketAddr, cause: std::io::Error },
     #[error("cannot pin the broker to core {0}; set `core` to one that this process may use")]
     Core(usize),
     #[error("`Broker::start_here` needs an actix arbiter; elsewhere use `Broker::start`")]

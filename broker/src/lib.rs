@@ -30,10 +30,14 @@
 mod blocking;
 mod broker;
 mod config;
+pub mod doctor;
 mod driver;
 mod error;
 mod events;
 mod message;
+#[cfg(any(feature = "metrics", feature = "prometheus"))]
+mod metrics;
+mod observer;
 mod publisher;
 mod request;
 mod runner;
@@ -52,11 +56,15 @@ pub use events::Events;
 pub use fabricast_actors::Idle;
 pub use fabricast_derive::Schema;
 pub use fabricast_fabric::Error as FabricError;
+pub use fabricast_fabric::ids::host_ids;
+pub use fabricast_fabric::notifications;
+pub use fabricast_wire::report::{self, Health, IdReport, NodeReport, Section};
 pub use fabricast_wire::{
-    Audience, Counters, Description, Difference, Event, Fault, History, InvalidName, Mismatch,
-    Name, Origin, Pattern, Refusal, Resource, Route, Routing, Schema, Topic, TypeTag,
+    Audience, Description, Difference, Event, Fault, History, InvalidName, Mismatch, Name, Origin,
+    Pattern, Refusal, Resource, Route, Routing, Schema, Stats, Topic, TypeTag,
 };
 pub use message::{Decode, Encode, MAX_DEPTH, Message};
+pub use observer::Observer;
 pub use publisher::{Loan, Publisher, PublisherOptions};
 pub use request::{Replier, Replies, Requester, Responder};
 pub use rkyv;

@@ -5,7 +5,7 @@ use std::sync::{Arc, mpsc};
 use std::thread::{self, JoinHandle};
 
 use fabricast_actors::{Engine, Hub};
-use fabricast_fabric::{self as fabric, SystemClock};
+use fabricast_fabric::{self as fabric, Hints, SystemClock};
 use fabricast_wire::NodeId;
 use rustix::thread::{CpuSet, sched_setaffinity};
 
@@ -74,14 +74,19 @@ pub(crate) fn start_engine(
     pump: Option<Idle>,
     wrap: impl Wrap,
 ) -> Result<Engine, Error> {
-    // First, so that the pool's memory is near the core.
+    // Before the pinning, which its thread would inherit.
+    #[cfg(feature = "prometheus")]
+    let endpoint = config.metrics_bind.map(crate::metrics::Endpoint::open).transpose()?;
+    // Before the pool, so that its memory is near the core.
     config.core.map_or(Ok(()), pin_to)?;
     let sockets = || fabric::socket(config.address, config.multicast_port);
+    let verbs =
+        || fabric::verbs(config.address, if config.trap_hints { Hints::Ask } else { Hints::Spare });
     let fabric = match config.fabric {
         Fabric::Socket => sockets()?,
-        Fabric::Rdma => fabric::verbs(config.address)?,
+        Fabric::Rdma => verbs()?,
         Fabric::Auto if config.address.is_loopback() => sockets()?,
-        Fabric::Auto => match fabric::verbs(config.address) {
+        Fabric::Auto => match verbs() {
             Err(fabric::Error::NoDevice { reason, .. }) => {
                 tracing::info!(
                     "using sockets, because {} has no RDMA device: {reason}",
@@ -89,12 +94,16 @@ pub(crate) fn start_engine(
                 );
                 sockets()?
             }
-            verbs => verbs?,
+            opened => opened?,
         },
     };
     let setup = config.setup(random_node()?, wrap(fabric), Rc::new(SystemClock), pump);
     let engine = fabricast_actors::start(&setup)?;
     let hub = &engine.hub;
+    #[cfg(feature = "prometheus")]
+    endpoint.into_iter().for_each(|endpoint| endpoint.serve(hub.clone()));
+    #[cfg(feature = "metrics")]
+    crate::metrics::record_each_second(hub.clone());
     tracing::info!(node = %hub.settings.name, fabric = hub.fabric, address = ?hub.address(), "started");
     Ok(engine)
 }

@@ -2,7 +2,10 @@
 
 mod bench;
 mod folder;
+mod inspect;
 mod options;
+mod output;
+mod probe;
 mod progress;
 mod publish;
 mod request;
@@ -29,12 +32,16 @@ struct Arguments {
     node: options::Node,
 }
 
+const AFTER_A_GAP: u8 = 3;
+
 const EXAMPLES: &str = "\
 Examples:
   fabricast sub logs.web
   tail -f access.log | fabricast pub logs.web --wait-for 1
   fabricast tap 'logs.>'
   fabricast --bind 10.0.0.5 sub logs.web     (to hear other hosts)
+  fabricast --bind 10.0.0.5 top
+  fabricast --bind 10.0.0.5 doctor --peer 10.0.0.6:7643
 
 Exit status: 0 on success, 1 on an error, 2 on bad usage, 3 after a gap,
 128 plus the number of a signal that cut the work short.";
@@ -51,6 +58,12 @@ enum Command {
     Request(request::Request),
     /// Answer each request with its own text, until a signal
     Reply(request::Reply),
+    #[command(flatten)]
+    Inspect(inspect::Command),
+    /// Test multicast as the stock mckey does, but show events, rejoin, and count what is lost
+    Mckey(probe::mckey::Options),
+    /// Test RC with RDMA reads and writes, as the stock rping does
+    Rping(probe::rping::Options),
     /// Measure round trips and rates, on this host or between hosts
     #[command(subcommand, after_help = bench::EXAMPLES)]
     Bench(bench::Command),
@@ -88,6 +101,11 @@ fn run(Arguments { command, node }: Arguments) -> Result<ExitCode> {
         }
         Command::Reply(options) => {
             with_broker(node.config().build()?, true, |it| request::reply(it, &options))
+        }
+        Command::Inspect(command) => inspect::run(command, node.config().build()?),
+        Command::Mckey(options) => probe::mckey::run(&node.config().build()?, &options),
+        Command::Rping(options) => {
+            probe::rping::run(&node.config().build()?, &options).map(|()| ExitCode::SUCCESS)
         }
         Command::Bench(command) => bench::run(command, node.config()),
     }

@@ -1,8 +1,8 @@
 //! Ending at a signal.
 
 use std::process::{ExitCode, exit};
-use std::sync::OnceLock;
 use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, OnceLock};
 use std::thread;
 use std::time::Duration;
 
@@ -18,8 +18,28 @@ const LAST_WORDS: Duration = Duration::from_secs(2);
 static STATUS: OnceLock<u8> = OnceLock::new();
 static ENDS_BY_ITSELF: AtomicBool = AtomicBool::new(false);
 
+const ENDINGS: [i32; 3] = [SIGINT, SIGTERM, SIGHUP];
+
 pub fn catch() -> std::io::Result<Signals> {
-    Signals::new([SIGINT, SIGTERM, SIGHUP])
+    Signals::new(ENDINGS)
+}
+
+/// For a command that runs until a signal, and looks for one itself. A second ends the process.
+pub struct Interruption(Arc<AtomicBool>);
+
+impl Interruption {
+    pub fn catch() -> std::io::Result<Self> {
+        let flag = Arc::<AtomicBool>::default();
+        for signal in ENDINGS {
+            signal_hook::flag::register_conditional_shutdown(signal, 128 + signal, flag.clone())?;
+            signal_hook::flag::register(signal, flag.clone())?;
+        }
+        Ok(Self(flag))
+    }
+
+    pub fn has_come(&self) -> bool {
+        self.0.load(Ordering::Relaxed)
+    }
 }
 
 /// The exit status for work that was cut short, if a signal has come.

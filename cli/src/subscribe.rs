@@ -12,9 +12,8 @@ use fabricast::{
     Batch, Broker, Message, Name, RecvError, Sample, Subscriber, SubscriberOptions, block_for,
 };
 
-use crate::{folder, progress, signals, tell};
+use crate::{AFTER_A_GAP, folder, progress, signals, tell};
 
-const AFTER_A_GAP: u8 = 3;
 /// How much a tap shows of a raw message.
 const PREVIEW: usize = 200;
 

@@ -26,11 +26,17 @@ pub enum EventKind {
     Established {
         private_data: Vec<u8>,
     },
+    /// On verbs, the side that accepted gets this once the other is ready, perhaps after its first packet.
+    Confirmed,
     /// The peer refused, or, with no private data, nobody listens there.
     Rejected {
         private_data: Vec<u8>,
     },
     Joined {
+        group: Ipv4Addr,
+    },
+    /// The subnet administrator says so, perhaps of a membership before the present one.
+    GroupDeleted {
         group: Ipv4Addr,
     },
     Fault(Fault),

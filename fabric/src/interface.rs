@@ -4,8 +4,9 @@ use std::net::{Ipv4Addr, SocketAddr};
 use std::rc::Rc;
 use std::task::{Context, Poll};
 
+use crate::ids::IdTable;
 use crate::memory::{Buffer, Bytes, Pool};
-use crate::{Completion, Event, Membership, RemoteBytes, Result, Token};
+use crate::{Completion, Error, Event, Membership, RemoteBytes, Result, Token};
 
 /// The most private data that a connection request, an acceptance or a refusal may carry.
 pub const MAX_PRIVATE_DATA: usize = 56;
@@ -18,6 +19,10 @@ pub trait Fabric {
     /// Opens the device that has the address now, and registers the pool with it.
     fn open(&self, token: Token, pool: &Pool) -> Result<Rc<dyn Device>>;
     fn poll_event(&self, cx: &mut Context<'_>) -> Poll<Event>;
+    /// It follows the ids that are opened and closed from now on, too.
+    fn ids(&self) -> IdTable {
+        IdTable::default()
+    }
 }
 
 /// A protection domain with its completion and receive queues, which it keeps filled.
@@ -28,6 +33,10 @@ pub trait Device {
     fn multicast(&self, token: Token) -> Result<Rc<dyn Multicast>>;
     /// Opens these bytes, and no others, to remote reads.
     fn expose(&self, bytes: Bytes) -> Result<Box<dyn Exposed>>;
+    /// A new buffer of zeros that peers may write. It is for `rping`: no broker has one.
+    fn open_target(&self, _len: u32) -> Result<Box<dyn Target>> {
+        Err(Error::Unsupported("RDMA WRITE"))
+    }
     /// Appends a bounded number of completions.
     fn poll(&self, completions: &mut Vec<Completion>) -> Backlog;
     /// Arms the queues. After `Pending`, the next completion wakes the task.
@@ -59,6 +68,10 @@ pub trait Link: SendQueue {
     fn can_read(&self) -> bool;
     /// Reads exposed bytes of the peer into registered memory. Takes a slot, and is signalled.
     fn read(&self, from: RemoteBytes, into: Buffer) -> Result<()>;
+    /// Writes registered bytes to the start of a peer's target. Takes a slot, and is signalled.
+    fn write(&self, _to: RemoteBytes, _from: Bytes) -> Result<()> {
+        Err(Error::Unsupported("RDMA WRITE"))
+    }
 }
 
 /// One datagram queue, and the groups that it has joined.
@@ -75,6 +88,10 @@ pub trait Multicast: SendQueue {
 
 pub trait Exposed {
     fn remote(&self) -> RemoteBytes;
+}
+
+pub trait Target: Exposed {
+    fn contents(&self) -> Vec<u8>;
 }
 
 /// The way to one group, good for one membership.

@@ -6,8 +6,12 @@
 mod clock;
 mod error;
 mod event;
+pub mod host;
+pub mod ids;
 mod interface;
 pub mod memory;
+mod netlink;
+pub mod notifications;
 #[allow(unsafe_code)]
 mod os;
 #[cfg(feature = "testing")]
@@ -27,9 +31,13 @@ pub use clock::{Alarm, Clock, SharedClock, SystemClock};
 pub use error::{Error, Result};
 pub use event::{Completion, Event, EventKind, Token};
 pub use fabricast_wire::{Fault, Membership, RemoteBytes, Time};
+use host::interface_of;
 pub use interface::*;
 #[cfg(feature = "testing")]
 pub use saboteur::Saboteur;
+
+/// What the socket back end asks the kernel to buffer for multicast, each way.
+pub const SOCKET_BUFFER: usize = 4 << 20;
 
 /// UDP multicast on `multicast_port`, and TCP.
 pub fn socket(address: IpAddr, multicast_port: u16) -> Result<Rc<dyn Fabric>> {
@@ -37,11 +45,19 @@ pub fn socket(address: IpAddr, multicast_port: u16) -> Result<Rc<dyn Fabric>> {
     Ok(Rc::new(socket::SocketFabric::new(address, multicast_port)))
 }
 
+/// Whether to ask an InfiniBand subnet's administrator for the traps that tell early of a fault.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Hints {
+    Ask,
+    Spare,
+}
+
 /// RDMA verbs, on the device that has `address`.
-pub fn verbs(address: IpAddr) -> Result<Rc<dyn Fabric>> {
+#[cfg_attr(not(any(feature = "rdma", feature = "rdma-dlopen")), expect(unused_variables))]
+pub fn verbs(address: IpAddr, hints: Hints) -> Result<Rc<dyn Fabric>> {
     require_local(address)?;
     #[cfg(any(feature = "rdma", feature = "rdma-dlopen"))]
-    return Ok(Rc::new(verbs::VerbsFabric::new(address)?));
+    return Ok(Rc::new(verbs::VerbsFabric::new(address, hints)?));
     #[cfg(not(any(feature = "rdma", feature = "rdma-dlopen")))]
     Err(Error::NoDevice {
         address,
@@ -50,5 +66,5 @@ pub fn verbs(address: IpAddr) -> Result<Rc<dyn Fabric>> {
 }
 
 fn require_local(address: IpAddr) -> Result<()> {
-    socket::interface_of(address).map(drop)
+    interface_of(address).map(drop)
 }

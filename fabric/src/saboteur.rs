@@ -75,6 +75,10 @@ impl Fabric for Wrapper {
         self.inner.lockable()
     }
 
+    fn ids(&self) -> ids::IdTable {
+        self.inner.ids()
+    }
+
     fn open(&self, token: Token, pool: &Pool) -> Result<Rc<dyn Device>> {
         Ok(Rc::new(WrappedDevice {
             inner: self.inner.open(token, pool)?,

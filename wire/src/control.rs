@@ -15,7 +15,7 @@ use crate::{
     Interest, MAX_OLDER_TYPES, Name, NodeId, RemoteBytes, StreamId, SubscriptionId, Topic, TypeTag,
 };
 
-const VARIANTS: u32 = 27;
+const VARIANTS: u32 = 31;
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Control {
@@ -121,6 +121,27 @@ pub enum Control {
     },
     /// One for each `Exposed`, in the same order.
     WasRead,
+
+    /// For one page of a report. `from` is what ended the page before.
+    AskReport {
+        survey: u64,
+        section: u8,
+        from: Option<u64>,
+    },
+    Row {
+        survey: u64,
+        row: Vec<u8>,
+    },
+    /// With no `next`, the section is over.
+    EndOfPage {
+        survey: u64,
+        next: Option<u64>,
+    },
+    /// On the discovery group, to learn whether that node hears this one.
+    Sounding {
+        to: NodeId,
+        is_full_size: bool,
+    },
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -269,9 +290,9 @@ mod tests {
 
     #[test]
     fn only_variants_after_the_last_are_skipped() {
-        let last = body(&Control::WasRead)[0];
+        let last = body(&Control::Sounding { to: NodeId(1), is_full_size: true })[0];
         assert_eq!(u32::from(last) + 1, VARIANTS);
-        assert_eq!(Control::read(&[last - 1, 0]), Err(Malformed));
+        assert_eq!(Control::read(&[last, 0]), Err(Malformed));
         assert_eq!(Control::read(&[last + 1, 0]), Ok(None));
     }
 

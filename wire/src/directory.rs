@@ -84,7 +84,15 @@ impl Directory {
     }
 
     pub fn interests(&self, node: NodeId) -> impl Iterator<Item = (&SubscriptionId, &Interest)> {
-        self.nodes.get(&node).into_iter().flat_map(|known| &known.interests)
+        self.interests_from(node, SubscriptionId(0))
+    }
+
+    pub fn interests_from(
+        &self,
+        node: NodeId,
+        first: SubscriptionId,
+    ) -> impl Iterator<Item = (&SubscriptionId, &Interest)> {
+        self.nodes.get(&node).into_iter().flat_map(move |known| known.interests.range(first..))
     }
 
     /// The streams on topics that the node subscribes to.

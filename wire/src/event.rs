@@ -4,6 +4,8 @@ use std::fmt;
 use std::net::{Ipv4Addr, SocketAddr};
 use std::time::Duration;
 
+use serde::{Deserialize, Serialize};
+
 use crate::{Difference, Name, Refusal, Topic, TypeTag};
 
 /// Something that happened to the broker or the cluster.
@@ -97,7 +99,9 @@ impl Mismatch {
 }
 
 /// How messages reach a node.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, strum::Display)]
+#[serde(rename_all = "lowercase")]
+#[strum(serialize_all = "lowercase")]
 pub enum Route {
     /// Its own copy, over RC or TCP; or, within one broker, no copy at all.
     Link,
@@ -106,7 +110,8 @@ pub enum Route {
 }
 
 /// What can fail.
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
 #[non_exhaustive]
 pub enum Resource {
     /// The device, and all that is on it.
@@ -130,7 +135,8 @@ impl fmt::Display for Resource {
 }
 
 /// Why something failed. Those of rdma_cm and verbs print under their usual names.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, thiserror::Error)]
+#[serde(rename_all = "snake_case")]
 #[non_exhaustive]
 pub enum Fault {
     #[error("ADDR_ERROR")]
@@ -171,10 +177,12 @@ pub enum Fault {
     OutOfMemory,
     #[error("a panic")]
     Panic,
+    #[error("the subnet administrator's word that the port is gone")]
+    PortGone,
 }
 
 /// A node that subscribes to a publisher, or one member of a queue group. Taps are left out.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Audience {
     pub node: Name,
@@ -189,6 +197,7 @@ pub struct Audience {
     /// Whether it held the publisher back for `max_hold`, and has not caught up since.
     pub is_overtaken: bool,
     /// It is known to have consumed what it is owed before this sequence. It says so only when asked.
+    #[serde(skip)]
     pub(crate) taken: u64,
 }
 
@@ -197,19 +206,4 @@ impl Audience {
     pub fn has_consumed(&self, sequence: u64) -> bool {
         self.skips || self.taken > sequence
     }
-}
-
-/// Totals since the broker started. Bytes are those of records, without packet headers.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-#[non_exhaustive]
-pub struct Counters {
-    pub bytes_sent_by_multicast: u64,
-    /// To other nodes, without repairs.
-    pub bytes_sent_by_link: u64,
-    /// With history, and what nodes are sent to catch up after a fault.
-    pub bytes_sent_as_repair: u64,
-    /// Holes that this node asked to have repaired.
-    pub repairs_asked: u64,
-    /// Datagrams that were malformed, or of another cluster or program, and were dropped.
-    pub stray_datagrams: u64,
 }

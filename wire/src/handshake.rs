@@ -7,6 +7,7 @@ use crate::frame::VERSION;
 use crate::{LinkId, NodeId};
 
 const MAGIC: [u8; 4] = *b"Fcst";
+const OBSERVER: u8 = 1;
 
 /// Why a node would not take a connection.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
@@ -65,6 +66,14 @@ impl Greeting {
             expected: 0.into(),
             link: 0.into(),
         }
+    }
+
+    pub fn observing(self, is_observer: bool) -> Self {
+        Self { flags: u8::from(is_observer) * OBSERVER, ..self }
+    }
+
+    pub fn is_observer(&self) -> bool {
+        self.flags & OBSERVER != 0
     }
 
     pub fn node(&self) -> NodeId {

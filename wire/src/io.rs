@@ -5,9 +5,10 @@ use std::ops::{Deref, DerefMut, Range, RangeInclusive};
 
 use serde::{Deserialize, Serialize};
 
+use crate::report::NodeReport;
 use crate::{
-    Audience, Event, LinkId, Mismatch, Name, NodeId, Position, Source, StreamId, SubscriptionId,
-    Topic,
+    Asked, Audience, Event, LinkId, Mismatch, Name, NodeId, Position, Source, StreamId,
+    SubscriptionId, Topic,
 };
 
 /// Shared bytes that can be cut up without copying.
@@ -222,6 +223,10 @@ pub enum Output {
     Order(Order),
 
     // Of links.
+    Named {
+        link: LinkId,
+        name: Name,
+    },
     /// Read these bytes, in order and in any number of pieces, and pass each to `receive_read`.
     Read {
         link: LinkId,
@@ -273,6 +278,13 @@ pub enum Output {
 
     // Of the node.
     Event(Box<Event>),
+    /// For the summary or the ids. Pass the page to [`Node::answer`](crate::Node::answer).
+    Asked(Asked),
+    /// The reports that [`Node::survey`](crate::Node::survey) asked for.
+    Surveyed {
+        survey: u64,
+        reports: Vec<NodeReport>,
+    },
     /// The nodes that were running when this one started have had time to say what they want.
     Discovered,
     /// The time of [`Node::set_alarm`](crate::Node::set_alarm) has come.

@@ -20,6 +20,7 @@ mod name;
 mod node;
 mod outgoing;
 pub mod record;
+pub mod report;
 mod schema;
 mod settings;
 mod table;
@@ -27,7 +28,7 @@ mod terms;
 mod time;
 
 pub use backoff::Backoff;
-pub use event::{Audience, Counters, Event, Fault, Mismatch, Resource, Route};
+pub use event::{Audience, Event, Fault, Mismatch, Resource, Route};
 pub use frame::DATAGRAM_HEADER;
 pub use handshake::Refusal;
 pub use id::{LinkId, NodeId, Position, Source, StreamId, SubscriptionId};
@@ -37,7 +38,8 @@ pub use io::{
 };
 pub use mesh::USUAL_QUEUE;
 pub use name::{InvalidName, Name, Pattern, REPLIES, Topic};
-pub use node::Node;
+pub use node::{Asked, Node, ROWS_PER_PAGE, Surveyed};
+pub use report::Stats;
 pub use schema::{Description, Difference, Schema, TypeTag};
 pub use settings::{MAX_GROUPS, MAX_HANDLES, MAX_PEERS, Routing, Settings};
 pub use table::Table;

@@ -28,6 +28,8 @@ pub struct Settings {
     pub node: NodeId,
     pub name: Name,
     pub cluster: Name,
+    /// It only asks for reports. Other nodes take no notice of it.
+    pub is_observer: bool,
     pub seeds: Vec<SocketAddr>,
     /// Topics use the `groups` addresses that follow it.
     pub discovery_group: Ipv4Addr,

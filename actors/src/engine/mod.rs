@@ -6,6 +6,7 @@ mod outlet;
 mod outlets;
 mod publishers;
 mod reader;
+mod reports;
 mod resources;
 mod subscribers;
 mod transfers;
@@ -19,12 +20,14 @@ use std::task::{Context, Poll};
 use std::time::Duration;
 
 use actix::Recipient;
-use fabricast_fabric::{Alarm, Backlog, Clock, Completion, Fault};
-use fabricast_wire::{Order, Output, Resource, Time};
+use fabricast_fabric::{Alarm, Backlog, Clock, Completion};
+use fabricast_wire::report::NodeReport;
+use fabricast_wire::{Order, Output, Time};
 use memory::PoolMemory;
 use outlets::SendQueues;
 use publishers::Publishers;
 use subscribers::Chutes;
+use tokio::sync::oneshot;
 use transfers::Transfers;
 
 use crate::handoff::{Abandoned, Alarms, Bell, Command, Hub, lock};
@@ -59,7 +62,7 @@ pub(crate) struct State {
     queues: SendQueues,
     publishers: Publishers,
     alarms: Alarms,
-    outages: BTreeMap<Resource, (Fault, Time)>,
+    surveys: BTreeMap<u64, oneshot::Sender<Vec<NodeReport>>>,
     quiet_ticks: u32,
 }
 
@@ -87,7 +90,7 @@ impl Engine {
             queues: SendQueues::new(hub.pool.clone()),
             publishers: Publishers::default(),
             alarms: Alarms::default(),
-            outages: BTreeMap::new(),
+            surveys: BTreeMap::new(),
             quiet_ticks: 0,
         };
         Self { state: Rc::new(state.into()), clock, hub }
@@ -124,8 +127,9 @@ impl Engine {
     pub(crate) fn abort(&self) {
         if let Ok(mut state) = self.state.try_borrow_mut() {
             state.phase = Phase::Stopped;
-            state.share_counters();
+            state.share_stats();
             state.publishers = Publishers::default();
+            state.surveys.clear();
             state.node.subscribers.stop_all();
             state.queues.set_device(None);
         }
@@ -158,7 +162,7 @@ impl State {
         } else if self.turn(true) {
             return Some(Poll::Ready(()));
         }
-        self.share_counters();
+        self.share_stats();
         let (device, deadline) = (self.queues.device(), self.deadline());
         let is_quiet = self.hub.wake_on_work(cx.waker())
             && device.is_none_or(|device| device.poll_ready(cx).is_pending())
@@ -252,6 +256,11 @@ impl State {
                     self.alarms.set(time, waker);
                     self.ring_alarms();
                 }
+                Command::Survey(whom, sections, asker) => {
+                    let number = self.hub.next_id();
+                    self.surveys.insert(number, asker);
+                    self.node.survey(number, &whom, sections);
+                }
                 Command::Announce(id) => self.node.subscribers.announce_to(id),
                 Command::Unsubscribe(id) => {
                     self.node.unsubscribe(id);
@@ -276,6 +285,7 @@ impl State {
 
     fn carry_out(&mut self, output: Output) {
         match output {
+            Output::Named { link, name } => drop(lock(&self.hub.journal).links.insert(link, name)),
             Output::Read { link, piece, from } => {
                 if let Err(fault) = self.queues.want(Owner::Link(link), piece, from) {
                     self.failed(Owner::Link(link), fault);
@@ -311,10 +321,16 @@ impl State {
             Output::Order(order) => {
                 if let Order::Close { link } = order {
                     self.queues.remove(Owner::Link(link));
+                    lock(&self.hub.journal).links.remove(&link);
                 }
                 self.supervisor.do_send(Signal::Order(order));
             }
             Output::Event(event) => self.hub.report(*event),
+            Output::Asked(asked) => self.answer(asked),
+            Output::Surveyed { survey, reports } => {
+                // Whoever asked may have given up.
+                let _ = self.surveys.remove(&survey).map(|asker| asker.send(reports));
+            }
             Output::Discovered => self.hub.mark_discovered(),
             Output::Alarm => self.ring_alarms(),
             Output::Tick => self.tick(),
@@ -328,16 +344,12 @@ impl State {
     fn tick(&mut self) {
         self.hub.pool.trim_long();
         self.tidy_publishers();
-        self.share_counters();
+        self.share_stats();
         let has_delivered = std::mem::take(&mut self.node.subscribers.has_delivered);
         self.quiet_ticks = if has_delivered { 1 } else { self.quiet_ticks.saturating_add(1) };
         if self.quiet_ticks == TICKS_TO_TRIM {
             self.hub.pool.trim();
         }
-    }
-
-    fn share_counters(&self) {
-        *lock(&self.hub.counters) = self.node.counters();
     }
 
     /// True if it took a step.

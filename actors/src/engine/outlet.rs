@@ -116,6 +116,10 @@ impl Outlet {
         (self.taken < self.slots).then_some(self.measures.largest_frame)
     }
 
+    pub fn packet_size(&self) -> usize {
+        self.measures.limits.packet
+    }
+
     pub fn long_sizes(&self) -> Option<RangeInclusive<usize>> {
         let SendLimits { packet, longest, .. } = self.measures.limits;
         match self.transfers {

@@ -82,6 +82,12 @@ impl SendQueues {
         self.outlets.find(owner.into())
     }
 
+    /// `None` unless the group is joined.
+    pub fn datagram_size(&mut self, group: Ipv4Addr) -> Option<usize> {
+        let &(owner, _) = self.groups.get(&group)?;
+        self.get(owner).map(|outlet| outlet.packet_size())
+    }
+
     /// Gives the groups that it served.
     pub fn remove(&mut self, owner: Owner) -> Vec<Ipv4Addr> {
         if let Some((index, ..)) = self.outlets.shift_remove_full(&Token::from(owner)) {

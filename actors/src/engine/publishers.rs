@@ -93,6 +93,10 @@ pub struct Publishers {
 }
 
 impl Publishers {
+    pub fn count(&self) -> u64 {
+        self.all.len() as u64
+    }
+
     /// Before a sleep, those still watched are owed a last look.
     pub fn deadline(&self, now: Time) -> Option<Time> {
         (!self.watched.is_empty()).then(|| now + LAST_LOOK)

@@ -88,14 +88,15 @@ impl State {
 
     /// Reported once for each outage, and not at all while the whole device is out.
     pub fn report_fault(&mut self, resource: Resource, cause: Fault) {
-        if !self.outages.contains_key(&resource) && !self.outages.contains_key(&Resource::Device) {
-            self.outages.insert(resource.clone(), (cause, self.now));
+        let is_out = |it| lock(&self.hub.journal).outage(it).is_some();
+        if !is_out(&resource) && !is_out(&Resource::Device) {
             self.hub.report(Event::Fault { resource, cause });
         }
     }
 
     pub fn report_recovery(&mut self, resource: Resource) {
-        if let Some((cause, since)) = self.outages.remove(&resource) {
+        let outage = lock(&self.hub.journal).outage(&resource);
+        if let Some((cause, since)) = outage {
             self.hub.report(Event::Recovered { resource, cause, after: self.now - since });
         }
     }

@@ -55,6 +55,10 @@ impl Chutes {
         self.all.insert(id, Rc::new(Subscription::new(&interest.wish, chute).into()));
     }
 
+    pub fn count(&self) -> u64 {
+        self.all.len() as u64
+    }
+
     pub fn remove(&mut self, id: SubscriptionId) {
         self.all.remove(&id);
     }

@@ -11,7 +11,7 @@ use super::{Bell, Hub, lock};
 
 const REVOKED: u64 = 1 << 63;
 
-/// The counters keep clear of the reference count, which the engine writes too.
+/// The stats keep clear of the reference count, which the engine writes too.
 #[repr(C)]
 pub struct Feed {
     pub origin: Origin,

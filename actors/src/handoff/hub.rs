@@ -8,12 +8,17 @@ use std::task::Waker;
 use async_broadcast::{InactiveReceiver, Receiver, Sender};
 use crossbeam_queue::{ArrayQueue, SegQueue};
 use fabricast_fabric::SharedClock;
+use fabricast_fabric::ids::IdTable;
 use fabricast_fabric::memory::{Pool, Warden};
+use fabricast_fabric::notifications::{Notification, RouteChange, announce};
+use fabricast_wire::report::{NodeReport, Section};
 use fabricast_wire::{
-    Counters, Event, Interest, Name, Settings, Source, StreamId, SubscriptionId, Terms, Time,
+    Event, Interest, Settings, Source, Stats, StreamId, SubscriptionId, Surveyed, Terms, Time,
     Topic, TypeTag,
 };
+use tokio::sync::oneshot;
 
+use super::journal::Journal;
 use super::sync::{self, AtomicWaker};
 use super::{Chute, Collector, Inbox, Outbox, inbox, lock, outbox};
 
@@ -40,6 +45,7 @@ pub enum Command {
     Announce(SubscriptionId),
     Unsubscribe(SubscriptionId),
     Alarm(Time, Weak<AtomicWaker>),
+    Survey(Surveyed, Vec<Section>, oneshot::Sender<Vec<NodeReport>>),
     Shutdown,
 }
 
@@ -69,8 +75,11 @@ pub struct Hub {
     pub fabric: &'static str,
     clock: SharedClock,
     pub(crate) address: Mutex<Option<SocketAddr>>,
-    nodes: Mutex<Vec<Name>>,
-    pub(crate) counters: Mutex<Counters>,
+    pub(super) id_table: IdTable,
+    pub(crate) journal: Mutex<Journal>,
+    pub(super) gaps: AtomicU64,
+    pub(super) messages_missed: AtomicU64,
+    pub(crate) stats: Mutex<Stats>,
     commands: SegQueue<Command>,
     bells: ArrayQueue<Bell>,
     /// Unlike `bells` it allocates, so it takes only what that has no room for.
@@ -92,7 +101,7 @@ impl Hub {
     pub(crate) fn new(
         settings: Settings,
         pool: Pool,
-        fabric: &'static str,
+        (fabric, id_table): (&'static str, IdTable),
         clock: SharedClock,
     ) -> Arc<Self> {
         let (mut events, reader) = async_broadcast::broadcast(EVENTS_KEPT);
@@ -104,8 +113,11 @@ impl Hub {
             fabric,
             clock,
             address: Mutex::default(),
-            nodes: Mutex::default(),
-            counters: Mutex::default(),
+            id_table,
+            journal: Mutex::default(),
+            gaps: 0.into(),
+            messages_missed: 0.into(),
+            stats: Mutex::default(),
             commands: SegQueue::new(),
             bells: ArrayQueue::new(1024),
             more_bells: SegQueue::new(),
@@ -158,13 +170,14 @@ impl Hub {
         *lock(&self.address)
     }
 
-    /// The other nodes, in the order that they joined.
-    pub fn nodes(&self) -> Vec<Name> {
-        lock(&self.nodes).clone()
-    }
-
-    pub fn counters(&self) -> Counters {
-        *lock(&self.counters)
+    pub async fn survey(
+        &self,
+        whom: Surveyed,
+        sections: &[Section],
+    ) -> Result<Vec<NodeReport>, Stopped> {
+        let (sender, reports) = oneshot::channel();
+        self.command(Command::Survey(whom, sections.into(), sender))?;
+        reports.await.map_err(|_| Stopped)
     }
 
     pub fn events(&self) -> Receiver<Event> {
@@ -183,10 +196,14 @@ impl Hub {
         self.stopped.wait()
     }
 
+    pub fn is_stopped(&self) -> bool {
+        self.is_stopped.load(Ordering::SeqCst)
+    }
+
     pub(crate) fn command(&self, command: Command) -> Result<(), Stopped> {
         self.commands.push(command);
         self.raise_flag();
-        if self.is_stopped.load(Ordering::SeqCst) {
+        if self.is_stopped() {
             while self.commands.pop().is_some() {}
             return Err(Stopped);
         }
@@ -239,12 +256,10 @@ impl Hub {
     }
 
     pub(crate) fn report(&self, event: Event) {
-        match &event {
-            Event::PeerJoined { node, .. } => lock(&self.nodes).push(node.clone()),
-            Event::PeerLeft { node } | Event::PeerEvicted { node } => {
-                lock(&self.nodes).extract_if(.., |each| each == node).next();
-            }
-            _ => {}
+        lock(&self.journal).note(&event, self.now());
+        if let Event::RouteChanged { node, group, route } = event.clone() {
+            let broker = self.settings.name.clone();
+            announce(Notification::Route(RouteChange::Node { broker, node, group, route }));
         }
         if event.is_trouble() {
             tracing::warn!(node = %self.settings.name, "{event}");

@@ -114,6 +114,7 @@ impl Inbox {
     #[inline(never)]
     fn close(&self, gap: Arc<OpenGap>) -> Box<Notice> {
         let sequences = gap.close(&self.hub).filter(|it| gap.feed.claim(it.clone()));
+        sequences.iter().for_each(|missed| self.hub.count_gap(missed.end - missed.start));
         let origin = gap.feed.origin.clone();
         sequences.map_or(Notice::Stopped, |sequences| Notice::Gap { origin, sequences }).into()
     }

@@ -23,6 +23,7 @@ fn hub() -> Arc<Hub> {
         node: NodeId(1),
         name: Name::lossy("a"),
         cluster: Name::lossy("a"),
+        is_observer: false,
         seeds: Vec::new(),
         discovery_group: Ipv4Addr::BROADCAST,
         groups: 1,
@@ -35,7 +36,12 @@ fn hub() -> Arc<Hub> {
         receive_window: 0,
         receive_budget: 0,
     };
-    Hub::new(settings, Pool::new(0, Default::default()).unwrap(), "none", Box::new(|| Time::ZERO))
+    Hub::new(
+        settings,
+        Pool::new(0, Default::default()).unwrap(),
+        ("none", Default::default()),
+        Box::new(|| Time::ZERO),
+    )
 }
 
 fn feed(part: Part) -> Arc<Feed> {

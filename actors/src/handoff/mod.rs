@@ -6,8 +6,10 @@ mod chute;
 mod feed;
 mod hub;
 mod inbox;
+mod insight;
 #[cfg(test)]
 mod interleavings;
+mod journal;
 mod outbox;
 mod progress;
 mod ring;

@@ -16,6 +16,8 @@ use crate::Engine;
 const JOIN_TIME: Duration = Duration::from_secs(5);
 /// A membership that has lasted this long is joined again at once when it fails.
 const STABLE_AFTER: Duration = Duration::from_millis(100);
+/// Our own leave may delete a group. Word of that must not end the membership that follows.
+const STALE_WORD: Duration = Duration::from_secs(2);
 
 struct Group {
     membership: Membership,
@@ -36,6 +38,8 @@ pub enum MulticastMessage {
     Join(Ipv4Addr, Option<Membership>),
     Joined(Ipv4Addr),
     Failed(Ipv4Addr),
+    /// The subnet administrator says so.
+    Deleted(Ipv4Addr),
     Rejoin(Ipv4Addr),
     Remeasure,
     Stop,
@@ -132,6 +136,12 @@ impl Handler<MulticastMessage> for MulticastActor {
             }
             MulticastMessage::Joined(address) => self.joined(address, ctx),
             MulticastMessage::Failed(address) => self.failed(address, ctx),
+            MulticastMessage::Deleted(address) => {
+                let joined_at = self.groups.get(&address).and_then(|group| group.joined_at);
+                if joined_at.is_some_and(|at| self.engine.clock.now() - at >= STALE_WORD) {
+                    self.failed(address, ctx);
+                }
+            }
             MulticastMessage::Rejoin(address) => self.join(address, ctx),
             MulticastMessage::Remeasure => {
                 self.engine.tell(|state| state.remeasure(self.tether.owner))

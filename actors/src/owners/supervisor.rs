@@ -16,7 +16,7 @@ use super::listener::{ListenerActor, ListenerMessage};
 use super::multicast::{MulticastActor, MulticastMessage};
 use super::peer::{PeerActor, PeerMessage};
 use super::{Owner, Recovery, Signal, Tether, after, recovery_for};
-use crate::{Engine, Hub, Port, Setup};
+use crate::{Engine, Hub, Port, Setup, lock};
 
 /// The device actor lives as long as the broker, whatever devices it is given.
 const DEVICE_ACTOR: Owner = Owner::Device(0);
@@ -65,7 +65,12 @@ pub struct SupervisorActor {
 impl SupervisorActor {
     pub fn launch(setup: Setup, pool: Pool) -> Result<Engine> {
         let mut ctx = Context::new();
-        let hub = Hub::new(setup.settings.clone(), pool, setup.fabric.name(), setup.clock.shared());
+        let hub = Hub::new(
+            setup.settings.clone(),
+            pool,
+            (setup.fabric.name(), setup.fabric.ids()),
+            setup.clock.shared(),
+        );
         let engine = Engine::new(hub, setup.clock.clone(), ctx.address().recipient());
         let device_ctx = Context::new();
         let mut supervisor = Self {
@@ -264,6 +269,9 @@ impl SupervisorActor {
                 self.peers.remove(&link).inspect(|peer| peer.do_send(PeerMessage::Stop));
             }
             Order::Join { group, membership } => {
+                if membership.is_none() {
+                    lock(&self.engine.hub.journal).forget(&Resource::Group(group));
+                }
                 self.memberships.remove(&group);
                 self.memberships.extend(membership.map(|membership| (group, membership)));
                 self.tell_multicast(MulticastMessage::Join(group, membership));
@@ -318,6 +326,9 @@ impl StreamHandler<Event> for SupervisorActor {
             }
             (EventKind::Joined { group }, ..) if self.is_present(owner) => {
                 self.tell_multicast(MulticastMessage::Joined(group));
+            }
+            (EventKind::GroupDeleted { group }, ..) if self.is_present(owner) => {
+                self.tell_multicast(MulticastMessage::Deleted(group));
             }
             _ => {}
         }

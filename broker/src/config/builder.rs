@@ -124,6 +124,16 @@ impl ConfigBuilder {
         self.set("huge_pages", huge_pages)
     }
 
+    /// Whether to ask an InfiniBand subnet's administrator for early word of lost ports and groups.
+    pub fn trap_hints(self, trap_hints: bool) -> Self {
+        self.set("trap_hints", trap_hints)
+    }
+
+    /// Serves `/metrics` and `/ready` over HTTP at this address and port. It needs the `prometheus` feature.
+    pub fn metrics_bind(self, address: impl Display) -> Self {
+        self.set("metrics_bind", address)
+    }
+
     /// Reads the layers, and checks every key and value.
     pub fn build(self) -> Result<Config, ConfigError> {
         let mut values = self.merge().map_err(|error| ConfigError(error.to_string()))?;

@@ -17,7 +17,7 @@ use crate::{Idle, Name, Routing};
 
 type Result<T> = std::result::Result<T, String>;
 
-pub const KEYS: [&str; 18] = [
+pub const KEYS: [&str; 20] = [
     "bind",
     "fabric",
     "cluster",
@@ -36,6 +36,8 @@ pub const KEYS: [&str; 18] = [
     "core",
     "prefault",
     "huge_pages",
+    "trap_hints",
+    "metrics_bind",
 ];
 
 pub fn apply(config: &mut Config, key: &str, text: &str) -> Result<()> {
@@ -61,6 +63,8 @@ pub fn apply(config: &mut Config, key: &str, text: &str) -> Result<()> {
         "core" => config.core = Some(core(text)?),
         "prefault" => config.paging.prefault = choice(text, [true, false])?,
         "huge_pages" => config.paging.huge = choice(text, [true, false])?,
+        "trap_hints" => config.trap_hints = choice(text, [true, false])?,
+        "metrics_bind" => config.metrics_bind = Some(endpoint(text)?),
         _ => return Err("is for no setting".into()),
     }
     Ok(())
@@ -79,6 +83,14 @@ fn bind(text: &str) -> Result<(IpAddr, Port)> {
         );
     }
     Ok((address, port))
+}
+
+fn endpoint(text: &str) -> Result<SocketAddr> {
+    if cfg!(not(feature = "prometheus")) {
+        return Err("needs a program that is built with the `prometheus` feature".into());
+    }
+    let address = text.parse().ok().filter(|it: &SocketAddr| it.port() != 0);
+    address.ok_or("is not an IP address with a port, such as 127.0.0.1:9643".into())
 }
 
 fn peers(text: &str, bound: IpAddr) -> Result<Vec<SocketAddr>> {

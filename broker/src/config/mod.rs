@@ -44,15 +44,18 @@ pub struct Config {
     pub(crate) multicast_port: u16,
     pub(crate) idle: Idle,
     pub(crate) core: Option<usize>,
+    pub(crate) trap_hints: bool,
+    pub(crate) metrics_bind: Option<SocketAddr>,
+    is_observer: bool,
     paging: Paging,
     port: Port,
     cluster: Name,
     pub(crate) name: Option<Name>,
-    peers: Vec<SocketAddr>,
+    pub(crate) peers: Vec<SocketAddr>,
     route: Routing,
     multicast_group: Ipv4Addr,
     peer_timeout: Duration,
-    pool_size: Option<usize>,
+    pub(crate) pool_size: Option<usize>,
     send_buffer: usize,
     max_message_size: usize,
     max_history_size: usize,
@@ -68,6 +71,9 @@ impl Default for Config {
             multicast_port: 7644,
             idle: Idle::Adaptive,
             core: None,
+            trap_hints: true,
+            metrics_bind: None,
+            is_observer: false,
             paging: Paging::default(),
             port: Port::Preferred(DEFAULT_PORT),
             cluster: Name::lossy("default"),
@@ -106,6 +112,31 @@ impl Config {
         self.max_message_size
     }
 
+    /// The back end that is asked for.
+    pub fn fabric(&self) -> Fabric {
+        self.fabric
+    }
+
+    /// The UDP port of all groups, on the socket back end.
+    pub fn multicast_port(&self) -> u16 {
+        self.multicast_port
+    }
+
+    pub(crate) fn for_observer(self) -> Self {
+        Self {
+            is_observer: true,
+            port: Port::Preferred(0),
+            name: Some(Name::lossy(&format!("observer-{}", default_name()))),
+            idle: Idle::Sleep,
+            core: None,
+            trap_hints: false,
+            metrics_bind: None,
+            paging: Paging::default(),
+            pool_size: None,
+            ..self
+        }
+    }
+
     pub(crate) fn setup(
         &self,
         node: NodeId,
@@ -117,6 +148,7 @@ impl Config {
             node,
             name: self.name.clone().unwrap_or_else(default_name),
             cluster: self.cluster.clone(),
+            is_observer: self.is_observer,
             seeds: self.peers.clone(),
             discovery_group: self.multicast_group,
             groups: TOPIC_GROUPS,

@@ -39,7 +39,7 @@ fn messages_from_nothing_to_16_mib_arrive_whole_by_each_route() {
         });
         wait(publisher.close()).unwrap();
         a.shutdown_blocking();
-        assert_eq!(a.counters().bytes_sent_by_multicast > 16 << 20, route == "multicast");
+        assert_eq!(a.stats().bytes_sent_by_multicast > 16 << 20, route == "multicast");
     }
 }
 
@@ -154,7 +154,7 @@ fn stray_datagrams_are_counted_and_dropped() {
     for stray in [&b""[..], b"Fc", &pattern(1000)] {
         socket.send_to(stray, &group).unwrap();
     }
-    wait_until(|| broker.counters().stray_datagrams == 3);
+    wait_until(|| broker.stats().stray_datagrams == 3);
 }
 
 #[test]

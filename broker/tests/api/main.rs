@@ -4,6 +4,7 @@ mod config;
 mod delivery;
 mod flow;
 mod history;
+mod insight;
 mod queues;
 mod requests;
 mod runners;

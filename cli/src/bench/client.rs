@@ -166,9 +166,7 @@ fn row(plan: &Plan, fabric: &str, server: String, outcome: Outcome) -> Value {
 /// The rows' keys are the headings.
 fn table(rows: &[Value]) -> String {
     let objects = || rows.iter().filter_map(Value::as_object);
-    let mut table = tabled::builder::Builder::new();
-    table.push_record(objects().take(1).flat_map(|row| row.keys()));
     let cell = |value: &Value| value.as_str().map_or_else(|| value.to_string(), String::from);
-    objects().for_each(|row| table.push_record(row.values().map(cell)));
-    table.build().with(tabled::settings::Style::blank()).to_string()
+    let heads = objects().take(1).flat_map(|row| row.keys()).map(String::as_str);
+    crate::output::table(heads, objects().map(|row| row.values().map(cell)))
 }

@@ -91,6 +91,11 @@ impl Pool {
         self.size() >> self.0.block_size.trailing_zeros()
     }
 
+    /// The bytes of the registered blocks that nobody uses.
+    pub fn free(&self) -> usize {
+        (self.0.registered.warm.len() + self.0.registered.cold.len()) * self.0.block_size
+    }
+
     /// Whether more is free than the reserve, which keeps receive and send queues going whatever
     /// the application holds.
     pub fn has_spare(&self) -> bool {

@@ -14,8 +14,9 @@ use tokio::io::unix::AsyncFd;
 use super::favourite::Favourite;
 use super::multicast::UdpMulticast;
 use super::packets::Reader;
-use super::{Events, handshake};
+use super::{Events, SocketFabric, handshake};
 use crate::error::Doing;
+use crate::ids::IdTable;
 use crate::memory::{Block, Bytes, Pool};
 use crate::{
     Backlog, Completion, Device, Error, Exposed, Fault, Link, Listener, Multicast, Result, Token,
@@ -40,6 +41,7 @@ pub struct Sockets {
     pub address: IpAddr,
     pub multicast_port: u16,
     pub events: Events,
+    pub ids: IdTable,
     pub reader: RefCell<Reader>,
     pool: Pool,
     epoll: AsyncFd<OwnedFd>,
@@ -119,12 +121,13 @@ pub struct SocketDevice {
 }
 
 impl SocketDevice {
-    pub fn open(address: IpAddr, multicast_port: u16, pool: &Pool, events: Events) -> Result<Self> {
+    pub fn open(fabric: &SocketFabric, pool: &Pool) -> Result<Self> {
         let epoll = epoll::create(epoll::CreateFlags::CLOEXEC).doing("create an epoll set")?;
         let sockets = Rc::new(Sockets {
-            address,
-            multicast_port,
-            events,
+            address: fabric.address,
+            multicast_port: fabric.multicast_port,
+            events: fabric.sender.clone(),
+            ids: fabric.ids.clone(),
             reader: RefCell::default(),
             pool: pool.clone(),
             epoll: crate::os::watch_readable(epoll).doing("watch an epoll set")?,

@@ -16,6 +16,7 @@ use tokio::task::{AbortHandle, JoinSet, spawn_local};
 use super::device::Sockets;
 use super::link::TcpLink;
 use crate::error::Doing;
+use crate::ids::{IdEntry, IdState, PortSpace};
 use crate::{EventKind, Fault, Link, Listener, MAX_PRIVATE_DATA, Request, Result, Token};
 
 const REQUEST: u8 = b'Q';
@@ -74,6 +75,7 @@ pub fn connect(
     let socket = bound_socket((sockets.address, 0).into()).doing("open a TCP socket")?;
     let request = greeting(REQUEST, private_data);
     let link = TcpLink::new(sockets, token);
+    link.entry.update(|id| id.destination = Some(to));
     let (weak_link, events) = (Rc::downgrade(&link), sockets.events.clone());
     let exchange = async move {
         let mut stream = socket.connect(to).await?;
@@ -107,6 +109,7 @@ struct TcpAcceptor {
     /// The task only borrows the socket, so that the port is free as soon as this is dropped.
     _socket: Rc<TcpListener>,
     _task: Task,
+    _entry: IdEntry,
 }
 
 pub fn listen(sockets: &Rc<Sockets>, token: Token, port: u16) -> Result<Box<dyn Listener>> {
@@ -115,6 +118,8 @@ pub fn listen(sockets: &Rc<Sockets>, token: Token, port: u16) -> Result<Box<dyn 
     let socket = Rc::new(socket.listening_on(address)?);
     let address = socket.local_addr().listening_on(address)?;
     let requests = Requests::default();
+    let entry = sockets.ids.enter(token, PortSpace::Tcp, IdState::Listen);
+    entry.update(|id| id.source = Some(address));
 
     let (listener, sockets, queue) = (Rc::downgrade(&socket), sockets.clone(), requests.clone());
     let task = Task::spawn(async move {
@@ -134,7 +139,7 @@ pub fn listen(sockets: &Rc<Sockets>, token: Token, port: u16) -> Result<Box<dyn 
             }
         }
     });
-    Ok(Box::new(TcpAcceptor { address, requests, _socket: socket, _task: task }))
+    Ok(Box::new(TcpAcceptor { address, requests, _socket: socket, _task: task, _entry: entry }))
 }
 
 async fn await_request(mut stream: TcpStream, sockets: Rc<Sockets>, token: Token, queue: Requests) {

@@ -11,6 +11,7 @@ use super::handshake::Task;
 use super::packets::{LONGEST, PACKET, Partial, Writer};
 use super::progress::Progress;
 use crate::error::Doing;
+use crate::ids::{IdEntry, IdState, PortSpace};
 use crate::memory::Buffer;
 use crate::{
     Backlog, Completion, Error, Fault, Link, RemoteBytes, Result, SendLimits, SendQueue,
@@ -27,6 +28,7 @@ pub struct TcpLink {
     partial: RefCell<Partial>,
     writer: RefCell<Writer>,
     progress: Progress,
+    pub entry: IdEntry,
 }
 
 impl TcpLink {
@@ -39,6 +41,7 @@ impl TcpLink {
             partial: RefCell::default(),
             writer: RefCell::default(),
             progress: Progress::new(token),
+            entry: sockets.ids.enter(token, PortSpace::Tcp, IdState::Connect),
         })
     }
 
@@ -48,6 +51,9 @@ impl TcpLink {
 
     pub fn attach(self: &Rc<Self>, stream: TcpStream) -> Result<()> {
         stream.set_nodelay(true).doing("set TCP_NODELAY")?;
+        self.entry.update(|id| {
+            (id.source, id.destination) = (stream.local_addr().ok(), stream.peer_addr().ok())
+        });
         let stream = self.stream.get_or_init(|| stream);
         self.sockets.watch(self.token, stream, Rc::<Self>::downgrade(self))
     }

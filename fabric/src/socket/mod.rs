@@ -17,13 +17,14 @@ use std::task::{Context, Poll};
 
 use tokio::sync::mpsc;
 
-use crate::error::Doing;
+use crate::ids::IdTable;
 use crate::memory::Pool;
-use crate::{Device, Error, Event, EventKind, Fabric, Result, Token};
+use crate::{Device, Event, EventKind, Fabric, Result, Token};
 
 pub struct SocketFabric {
     address: IpAddr,
     multicast_port: u16,
+    ids: IdTable,
     sender: Events,
     receiver: RefCell<mpsc::UnboundedReceiver<Event>>,
 }
@@ -31,7 +32,13 @@ pub struct SocketFabric {
 impl SocketFabric {
     pub fn new(address: IpAddr, multicast_port: u16) -> Self {
         let (sender, receiver) = mpsc::unbounded_channel();
-        Self { address, multicast_port, sender: Events(sender), receiver: receiver.into() }
+        Self {
+            address,
+            multicast_port,
+            ids: IdTable::at(address),
+            sender: Events(sender),
+            receiver: receiver.into(),
+        }
     }
 }
 
@@ -45,8 +52,11 @@ impl Fabric for SocketFabric {
     }
 
     fn open(&self, _: Token, pool: &Pool) -> Result<Rc<dyn Device>> {
-        let events = self.sender.clone();
-        Ok(Rc::new(device::SocketDevice::open(self.address, self.multicast_port, pool, events)?))
+        Ok(Rc::new(device::SocketDevice::open(self, pool)?))
+    }
+
+    fn ids(&self) -> IdTable {
+        self.ids.clone()
     }
 
     fn poll_event(&self, cx: &mut Context<'_>) -> Poll<Event> {
@@ -65,18 +75,4 @@ impl Events {
         // Nobody listens once the fabric is gone.
         let _ = self.0.send(Event { token, kind });
     }
-}
-
-/// The name of the interface that has `address`.
-pub fn interface_of(address: IpAddr) -> Result<String> {
-    let interfaces = if_addrs::get_if_addrs().doing("list this host's addresses")?;
-    let has_it = |interface: &&if_addrs::Interface| {
-        // All of 127.0.0.0/8 is local, though only one address is listed.
-        interface.ip() == address
-            || (address.is_ipv4() && address.is_loopback() && interface.is_loopback())
-    };
-    interfaces.iter().find(has_it).map(|interface| interface.name.clone()).ok_or_else(|| {
-        let local: Vec<_> = interfaces.iter().map(|each| each.ip().to_string()).collect();
-        Error::NotLocal { address, local: local.join(", ") }
-    })
 }

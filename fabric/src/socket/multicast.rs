@@ -14,10 +14,11 @@ use super::batch::{self, Parts, RECEIVE_BATCH};
 use super::device::{Endpoint, Sockets};
 use super::progress::Progress;
 use crate::error::Doing;
+use crate::ids::{IdEntry, IdState, PortSpace};
 use crate::memory::{Buffer, Carver};
 use crate::{
     AddressHandle, Backlog, Completion, Error, EventKind, Fault, Membership, Multicast, Result,
-    SendLimits, SendQueue, SendRequest, Token,
+    SOCKET_BUFFER, SendLimits, SendQueue, SendRequest, Token,
 };
 
 const DEPTH: usize = 256;
@@ -26,7 +27,6 @@ const IP_AND_UDP_HEADERS: usize = 28;
 const MAX_TRAIN: usize = 65_504;
 const SLOT: usize = MAX_TRAIN.next_power_of_two();
 const MAX_SEGMENTS: usize = 64;
-const WANTED_BUFFER: usize = 4 << 20;
 /// A datagram is padded to ride in a train of longer ones if that wastes no more than this.
 const MAX_PADDING: usize = 512;
 
@@ -40,6 +40,7 @@ pub struct UdpMulticast {
     queue: RefCell<VecDeque<SendRequest>>,
     progress: Progress,
     buffers: RefCell<(Vec<Buffer>, Carver)>,
+    entry: IdEntry,
 }
 
 impl UdpMulticast {
@@ -47,13 +48,15 @@ impl UdpMulticast {
         let IpAddr::V4(interface) = sockets.address else {
             return Err(Error::Unsupported("IPv6 multicast"));
         };
-        let name = super::interface_of(sockets.address)?;
+        let name = crate::interface_of(sockets.address)?;
         let socket = match open_socket(interface, &name, sockets.multicast_port) {
             Err(error) if error.kind() == io::ErrorKind::AddrInUse => {
                 return Err(Error::MulticastPortInUse(sockets.multicast_port));
             }
             opened => opened.doing("open a UDP socket on `multicast_port`")?,
         };
+        let entry = sockets.ids.enter(token, PortSpace::Udp, IdState::AddrBound);
+        entry.update(|id| id.source = Some((interface, sockets.multicast_port).into()));
         let multicast = Rc::new(Self {
             sockets: sockets.clone(),
             token,
@@ -64,6 +67,7 @@ impl UdpMulticast {
             queue: VecDeque::with_capacity(DEPTH).into(),
             progress: Progress::new(token),
             buffers: RefCell::default(),
+            entry,
         });
         sockets.watch(token, &multicast.socket, Rc::<Self>::downgrade(&multicast))?;
         Ok(multicast)
@@ -111,10 +115,10 @@ fn open_socket(interface: Ipv4Addr, name: &str, port: u16) -> io::Result<Socket>
     socket.set_multicast_if_v4(&interface)?;
     // A datagram above a lowered MTU must fail, so that the size is measured again.
     sockopt::set_ip_mtu_discover(&socket, sockopt::Ipv4PathMtuDiscovery::DO)?;
-    socket.set_recv_buffer_size(WANTED_BUFFER)?;
-    socket.set_send_buffer_size(WANTED_BUFFER)?;
+    socket.set_recv_buffer_size(SOCKET_BUFFER)?;
+    socket.set_send_buffer_size(SOCKET_BUFFER)?;
     // Both only add speed: the first needs a privilege, the second Linux 5.0.
-    let _ = batch::set_option(&socket, libc::SOL_SOCKET, libc::SO_RCVBUFFORCE, WANTED_BUFFER as _);
+    let _ = batch::set_option(&socket, libc::SOL_SOCKET, libc::SO_RCVBUFFORCE, SOCKET_BUFFER as _);
     let _ = batch::set_option(&socket, libc::SOL_UDP, libc::UDP_GRO, 1);
     Ok(socket)
 }
@@ -186,6 +190,7 @@ impl Multicast for UdpMulticast {
         if membership == Membership::Full {
             self.socket.join_multicast_v4(&group, &self.interface).doing("join a group")?;
         }
+        self.entry.update(|id| id.groups.push(group));
         self.sockets.events.raise(self.token, EventKind::Joined { group });
         Ok(())
     }
@@ -195,6 +200,7 @@ impl Multicast for UdpMulticast {
     }
 
     fn leave(&self, group: Ipv4Addr) {
+        self.entry.update(|id| id.groups.retain(|each| *each != group));
         // It fails if we were no member, which is what the caller wants.
         let _ = self.socket.leave_multicast_v4(&group, &self.interface);
     }

@@ -15,13 +15,15 @@ use super::listener::VerbsListener;
 use super::multicast::VerbsMulticast;
 use super::raw::{
     AsyncEvent, Channel, CmEvent, CmId, Domain, PortSpace, QueuePair, Region, Work, WorkCompletion,
+    WritableRegion,
 };
 use crate::error::Doing;
 use crate::memory::{Bytes, Pool};
+use crate::notifications::Trap;
 use crate::sizes::Sizes;
 use crate::{
     Backlog, Completion, Device, Error, Event, EventKind, Exposed, Fault, Link, Listener,
-    Multicast, RemoteBytes, Result, Token,
+    Multicast, RemoteBytes, Result, Target, Token,
 };
 
 /// Destroying a QP discards its completions, and with them any shared receive that it had taken.
@@ -34,6 +36,9 @@ pub type Parked = Rc<RefCell<Vec<Rc<CmId>>>>;
 /// The owner of an id.
 pub trait Endpoint {
     fn on_cm_event(&self, event: CmEvent) -> Option<EventKind>;
+    fn on_trap(&self, _: &Trap) -> Option<EventKind> {
+        None
+    }
 }
 
 pub struct Resources {
@@ -61,7 +66,7 @@ impl Resources {
             token,
             channel: fabric.channel.clone(),
             parked: fabric.parked.clone(),
-            interface: crate::socket::interface_of(fabric.address)?,
+            interface: crate::interface_of(fabric.address)?,
             endpoints: RefCell::default(),
             queue_pairs: RefCell::default(),
             draining: RefCell::default(),
@@ -103,13 +108,9 @@ impl Resources {
     }
 
     /// Without it, no connection may be made or ended: on Soft-RoCE, a message of the connection
-    /// manager that cannot be sent kills the kernel's own QP for good. The port's state lags.
+    /// manager that cannot be sent kills the kernel's own QP for good.
     pub fn has_carrier(&self) -> bool {
-        let path = format!("/sys/class/net/{}/carrier", self.interface);
-        match std::fs::read(path) {
-            Ok(carrier) => carrier != b"0\n",
-            Err(error) => error.kind() != std::io::ErrorKind::InvalidInput,
-        }
+        crate::host::has_carrier(&self.interface)
     }
 
     pub fn close(&self, id: &Rc<CmId>, link: Rc<QueuePair>) {
@@ -132,6 +133,13 @@ impl Resources {
             (None, CmEvent::Fault(fault)) if token == self.token => Some(EventKind::Fault(fault)),
             (None, _) => None,
         }
+    }
+
+    pub fn on_trap(&self, trap: &Trap) -> Vec<Event> {
+        let event = |(&token, it): (_, &Weak<dyn Endpoint>)| {
+            Some(Event { token, kind: it.upgrade()?.on_trap(trap)? })
+        };
+        self.endpoints.borrow().iter().filter_map(event).collect()
     }
 
     pub fn poll_async_event(&self, cx: &mut Context<'_>) -> Poll<Event> {
@@ -227,6 +235,10 @@ impl Device for VerbsDevice {
 
     fn expose(&self, bytes: Bytes) -> Result<Box<dyn Exposed>> {
         Ok(Box::new(Region::new(&self.0.domain, bytes)?))
+    }
+
+    fn open_target(&self, len: u32) -> Result<Box<dyn Target>> {
+        Ok(Box::new(WritableRegion::new(&self.0.domain, len)?))
     }
 
     fn poll(&self, completions: &mut Vec<Completion>) -> Backlog {

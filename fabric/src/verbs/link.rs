@@ -8,7 +8,8 @@ use std::rc::Rc;
 use super::device::{Endpoint, Resources};
 use super::raw::{CmEvent, CmId, PortSpace, QueuePair, ReadDepth};
 use crate::error::Doing;
-use crate::memory::Buffer;
+use crate::memory::{Buffer, Bytes};
+use crate::notifications::Trap;
 use crate::sizes::LINK_PACKET;
 use crate::{
     Error, EventKind, Fault, Link, RemoteBytes, Result, SendLimits, SendQueue, SendRequest, Token,
@@ -103,6 +104,7 @@ impl Endpoint for VerbsLink {
                 self.tune();
                 return Some(EventKind::Established { private_data });
             }
+            (CmEvent::Established { .. }, None) => return Some(EventKind::Confirmed),
             (CmEvent::Rejected { private_data }, _) => {
                 return Some(EventKind::Rejected { private_data });
             }
@@ -112,6 +114,11 @@ impl Endpoint for VerbsLink {
         let error = step.err()?;
         tracing::debug!(%error, "a connection attempt failed");
         Some(EventKind::Fault(Fault::ConnectError))
+    }
+
+    fn on_trap(&self, trap: &Trap) -> Option<EventKind> {
+        (trap.number == Trap::PORT_GONE && trap.gid == self.id.peers_gid())
+            .then_some(EventKind::Fault(Fault::PortGone))
     }
 }
 
@@ -139,6 +146,10 @@ impl Link for VerbsLink {
 
     fn read(&self, from: RemoteBytes, into: Buffer) -> Result<()> {
         self.queue_pair().and_then(|it| it.read(from, into)).doing("post an RDMA READ")
+    }
+
+    fn write(&self, to: RemoteBytes, from: Bytes) -> Result<()> {
+        self.queue_pair().and_then(|it| it.write(to, from)).doing("post an RDMA WRITE")
     }
 }
 

@@ -13,30 +13,57 @@ use std::rc::{Rc, Weak};
 use std::task::{Context, Poll, Waker};
 
 use device::{Parked, Resources, VerbsDevice};
+pub use raw::WatchedDevices;
 use raw::{Channel, CmId, PortSpace};
 
+use crate::ids::IdTable;
 use crate::memory::Pool;
-use crate::{Device, Error, Event, Fabric, Result, Token};
+use crate::notifications::{self, Filter, Notification, Notifications, Trap};
+use crate::{Device, Error, Event, Fabric, Hints, Result, Token};
 
 pub struct VerbsFabric {
     address: IpAddr,
     channel: Rc<Channel>,
     device: RefCell<Weak<Resources>>,
     parked: Parked,
+    hints: Hints,
+    traps: RefCell<Option<Notifications>>,
+    hinted: RefCell<Vec<Event>>,
     /// Who asked for events last. It must come back when there is a new device to watch.
     reader: Cell<Option<Waker>>,
 }
 
 impl VerbsFabric {
-    pub fn new(address: IpAddr) -> Result<Self> {
-        let channel = Channel::new().map_err(|error| Error::NoDevice {
+    pub fn new(address: IpAddr, hints: Hints) -> Result<Self> {
+        let channel = Channel::new(IdTable::at(address)).map_err(|error| Error::NoDevice {
             address,
             reason: format!("rdma_cm cannot be opened ({error})"),
         })?;
-        let (device, parked, reader) = Default::default();
-        let fabric = Self { address, channel, device, parked, reader };
+        let (device, parked, reader, traps, hinted) = Default::default();
+        let fabric = Self { address, channel, device, parked, hints, traps, hinted, reader };
         fabric.bind(Token(0))?;
         Ok(fabric)
+    }
+
+    fn listen_for_hints(&self, device: &Resources) {
+        let mut filter = Filter::new().traps([Trap::PORT_GONE, Trap::GROUP_DELETED]);
+        match device.domain.infiniband_port().filter(|_| self.hints == Hints::Ask) {
+            Some((device, port)) => filter = filter.through(device, port),
+            None => filter.is_passive = true,
+        }
+        // The new one comes first, so that registrations last.
+        self.traps.replace(Some(notifications::subscribe(filter)));
+    }
+
+    fn poll_hint(&self, device: &Resources, cx: &mut Context<'_>) -> Option<Event> {
+        let (mut traps, mut hinted) = (self.traps.borrow_mut(), self.hinted.borrow_mut());
+        while let Poll::Ready(notification) = traps.as_mut()?.poll_recv(cx) {
+            match notification {
+                Notification::Trap(trap) => hinted.extend(device.on_trap(&trap)),
+                other => tracing::debug!("{other}"),
+            }
+        }
+        hinted.pop()
     }
 
     /// A new id on whichever device has the address now.
@@ -59,12 +86,7 @@ impl Fabric for VerbsFabric {
     }
 
     fn lockable(&self) -> Option<usize> {
-        use rustix::thread::{CapabilitySet, capabilities};
-        if capabilities(None).is_ok_and(|sets| sets.effective.contains(CapabilitySet::IPC_LOCK)) {
-            return None;
-        }
-        let limit = rustix::process::getrlimit(rustix::process::Resource::Memlock).current?;
-        usize::try_from(limit).ok()
+        crate::host::lockable()
     }
 
     fn open(&self, token: Token, pool: &Pool) -> Result<Rc<dyn Device>> {
@@ -73,6 +95,7 @@ impl Fabric for VerbsFabric {
             self.parked.take();
         }
         let resources = opened?;
+        self.listen_for_hints(&resources);
         self.device.replace(Rc::downgrade(&resources));
         self.reader.take().into_iter().for_each(Waker::wake);
         Ok(Rc::new(VerbsDevice(resources)))
@@ -87,6 +110,10 @@ impl Fabric for VerbsFabric {
                 return Poll::Ready(Event { token, kind });
             }
         }
-        device.poll_async_event(cx)
+        self.poll_hint(&device, cx).map_or_else(|| device.poll_async_event(cx), Poll::Ready)
+    }
+
+    fn ids(&self) -> IdTable {
+        self.channel.table.clone()
     }
 }

@@ -10,6 +10,7 @@ use rustc_hash::FxHashMap;
 use super::device::{Endpoint, Resources};
 use super::raw::{CmEvent, GroupAddress, PortSpace, QueuePair};
 use crate::error::Doing;
+use crate::notifications::Trap;
 use crate::{
     AddressHandle, EventKind, Fault, Membership, Multicast, Result, SendLimits, SendQueue,
     SendRequest, Token,
@@ -71,6 +72,12 @@ impl Endpoint for VerbsMulticast {
             }
             _ => return None,
         })
+    }
+
+    fn on_trap(&self, trap: &Trap) -> Option<EventKind> {
+        let addresses = self.addresses.borrow();
+        let &(group, _) = addresses.values().find(|(_, address)| address.gid() == trap.gid)?;
+        (trap.number == Trap::GROUP_DELETED).then_some(EventKind::GroupDeleted { group })
     }
 }
 

@@ -114,8 +114,8 @@ fn report_routes(publisher: &Publisher<Numbered>, broker: &Broker) {
     let mut routes: Vec<_> =
         publisher.audience().iter().map(|it| format!("{}={:?}", it.node, it.route)).collect();
     routes.sort();
-    let counters = broker.counters();
-    let (multicast, repaired) = (counters.bytes_sent_by_multicast, counters.bytes_sent_as_repair);
+    let stats = broker.stats();
+    let (multicast, repaired) = (stats.bytes_sent_by_multicast, stats.bytes_sent_as_repair);
     println!("routes {} multicast {multicast} repaired {repaired}", routes.join(","));
 }
 

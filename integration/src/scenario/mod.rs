@@ -304,7 +304,7 @@ impl Scenario {
         self.nodes
             .iter()
             .flat_map(|node| &node.broker)
-            .map(|it| it.counters().bytes_sent_as_repair)
+            .map(|it| it.stats().bytes_sent_as_repair)
             .sum()
     }
 

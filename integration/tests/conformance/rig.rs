@@ -26,7 +26,7 @@ pub fn run<T: 'static>(test: impl AsyncFn(&mut Rig) -> T + Clone + 'static) -> [
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
     let real = tokio::task::LocalSet::new().block_on(&runtime, async {
         let mut rig = Rig::new(match std::env::var("CONFORMANCE_RDMA") {
-            Ok(address) => verbs(address.parse().unwrap()).unwrap(),
+            Ok(address) => verbs(address.parse().unwrap(), Hints::Spare).unwrap(),
             Err(_) => socket(Ipv4Addr::LOCALHOST.into(), 7645).unwrap(),
         });
         tokio::select! {
@@ -72,7 +72,7 @@ impl Rig {
         poll_fn(|cx| {
             loop {
                 while let Poll::Ready(event) = self.fabric.poll_event(cx) {
-                    self.events.push(event);
+                    self.events.extend((event.kind != EventKind::Confirmed).then_some(event));
                 }
                 let mut polled = Vec::new();
                 self.device.poll(&mut polled);

@@ -13,6 +13,8 @@ const LONG: usize = 1 << 20;
 pub struct Assembler<M: Memory> {
     /// The first record that is not yet whole.
     pub next: Position,
+    /// The bytes and records that are not yet in the node's totals.
+    pub uncounted: Position,
     pub received: u64,
     pub ended: bool,
     /// The end of the last record that had credit when it started.
@@ -37,6 +39,7 @@ impl<M: Memory> Assembler<M> {
         let (received, reach, skipped) = (start.offset, start.offset, 0);
         Self {
             next: start,
+            uncounted: Position::default(),
             received,
             ended: false,
             reach,
@@ -131,6 +134,7 @@ impl<M: Memory> Assembler<M> {
             if self.next.offset < credit {
                 self.reach = self.received;
             }
+            self.count(taken, count);
             let first_sequence = self.advance(taken, count) | self.mark;
             deliver(Item::Messages { records, first_sequence }, self.received);
         }
@@ -191,6 +195,8 @@ impl<M: Memory> Assembler<M> {
             let sequence = self.advance(size, 1);
             if buffer.is_none() {
                 self.skipped = self.next.offset;
+            } else {
+                self.count(size, 1);
             }
             let item = buffer.map_or(Item::Gap(sequence..sequence + 1), |buffer| Item::Messages {
                 records: M::freeze(buffer, record::START..record::START + size),
@@ -199,6 +205,12 @@ impl<M: Memory> Assembler<M> {
             deliver(item, self.next.offset);
         }
         taken
+    }
+
+    #[inline]
+    fn count(&mut self, bytes: usize, messages: u64) {
+        self.uncounted.offset += bytes as u64;
+        self.uncounted.sequence += messages;
     }
 
     #[inline]

@@ -17,7 +17,9 @@ pub use watch::Watch;
 use crate::control::{Content, Status, Uptake};
 use crate::frame::{ACKNOWLEDGE, Data};
 use crate::id::Position;
-use crate::{Item, Memory, Pacing, Payload, REPAIRED, Source, Subscribers, SubscriptionId, record};
+use crate::{
+    Item, Memory, Pacing, Payload, REPAIRED, Source, Stats, Subscribers, SubscriptionId, record,
+};
 
 pub struct Incoming<M: Memory, S: Subscribers<M::Bytes>> {
     source: Source,
@@ -72,6 +74,13 @@ impl<M: Memory, S: Subscribers<M::Bytes>> Incoming<M, S> {
     /// The end of what subscribers have been given.
     pub fn delivered(&self) -> Position {
         self.assembler.next
+    }
+
+    /// A status follows every burst, so counting can wait for one.
+    pub fn add_to(&mut self, stats: &mut Stats) {
+        let Position { offset, sequence } = std::mem::take(&mut self.assembler.uncounted);
+        stats.bytes_received += offset;
+        stats.messages_received += sequence;
     }
 
     pub fn has_ended(&self) -> bool {

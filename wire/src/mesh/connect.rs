@@ -35,13 +35,9 @@ impl Mesh {
         self.order(Order::Dial { link, address, private_data: self.greeting.to(expected, link) });
     }
 
-    fn next_link(&self) -> LinkId {
-        LinkId(self.links_made + 1)
-    }
-
     fn begin(&mut self, role: Role, now: Time) -> LinkId {
-        let link = self.next_link();
         self.links_made += 1;
+        let link = LinkId(self.links_made);
         self.attempts.insert(link, Attempt { role, deadline: now + ATTEMPT_TIME });
         link
     }
@@ -74,9 +70,8 @@ impl Mesh {
             }
         });
         let theirs = theirs.map_err(|refusal| self.greeting.refusing(refusal))?;
-        let (node, rank) = (theirs.node(), self.rank(self.next_link(), &theirs));
-        let link = self.begin(Role::Accepted { node, rank }, now);
-        Ok((link, self.greeting.to(Some(node), link)))
+        let link = self.begin(Role::Accepted(theirs), now);
+        Ok((link, self.greeting.to(Some(theirs.node()), link)))
     }
 
     pub fn established(&mut self, link: LinkId, answer: &[u8], now: Time) {
@@ -90,7 +85,7 @@ impl Mesh {
         let node = theirs.node();
         // The peer takes no notice of a connection that stays silent, so a spare one can just go.
         if self.link_to(node).is_none() {
-            self.promote(link, node, self.rank(link, &theirs), now);
+            self.promote(link, &theirs, now);
         } else if matches!(callee, Callee::Seed(_)) {
             self.send(node, Control::AskPeers);
         }
@@ -147,15 +142,17 @@ impl Mesh {
 
     /// Makes a link of an accepted connection, unless its peer has a better one, and gives the peer.
     pub fn first_packet(&mut self, link: LinkId, now: Time) -> Option<NodeId> {
-        let Role::Accepted { node, rank } = self.attempts.get(&link)?.role else { return None };
-        if self.link_mut(node).is_none_or(|present| present.rank < rank) {
-            self.promote(link, node, rank, now);
+        let Role::Accepted(theirs) = self.attempts.get(&link)?.role else { return None };
+        let rank = self.rank(link, &theirs);
+        if self.link_mut(theirs.node()).is_none_or(|present| present.rank < rank) {
+            self.promote(link, &theirs, now);
         }
         self.abandon(link);
         self.peer_on(link)
     }
 
-    fn promote(&mut self, id: LinkId, node: NodeId, rank: LinkId, now: Time) {
+    fn promote(&mut self, id: LinkId, theirs: &Greeting, now: Time) {
+        let (node, rank) = (theirs.node(), self.rank(id, theirs));
         let Some(address) = self.address.filter(|_| self.has_room_for(node)) else { return };
         self.drop_link(node);
         self.attempts.remove(&id);
@@ -164,6 +161,9 @@ impl Mesh {
         let (greeted, wants_peers, synced, backlog) = (false, false, false, VecDeque::new());
         if let Some(peer) = self.peer_or_new(node, now) {
             peer.link = Some(Link { id, rank, heard: now, greeted, wants_peers, synced, backlog });
+            if theirs.is_observer() && peer.standing == Standing::Unmet {
+                peer.standing = Standing::Observer;
+            }
         }
         self.send(node, Control::Hello { name: self.name.clone(), address });
         self.ping(node, now);
@@ -188,6 +188,9 @@ impl Mesh {
         }
         self.abandon(link);
         let Some(&node) = self.links.get(&link) else { return };
+        if self.is_observer(node) {
+            return self.forget(node, now);
+        }
         let worked = self.drop_link(node).is_some_and(|link| link.greeted);
         let is_news = worked && self.address().is_some();
         let Some(peer) = self.peers.get_mut(&node) else { return };

@@ -82,7 +82,7 @@ impl Mesh {
         let Some(peer) = self.peers.get_mut(&node) else { return };
         match peer.standing {
             Standing::Evicted => return,
-            Standing::Unmet => return self.forget(node, now),
+            Standing::Unmet | Standing::Observer => return self.forget(node, now),
             Standing::Member => (peer.standing, peer.broken) = (Standing::Evicted, None),
         }
         let (name, address) = (peer.name.clone(), peer.address);

@@ -3,6 +3,7 @@
 mod connect;
 mod dial;
 mod liveness;
+mod roster;
 
 use std::collections::{BTreeMap, VecDeque};
 use std::net::SocketAddr;
@@ -13,6 +14,7 @@ use dial::{Callee, Dialler};
 use crate::control::Control;
 use crate::frame::cluster_hash;
 use crate::handshake::Greeting;
+use crate::report::Heard;
 use crate::{
     Event, Fault, LinkId, MAX_PEERS, Name, NodeId, Order, Resource, Settings, Table, Time,
 };
@@ -29,6 +31,8 @@ pub enum Notice {
     Order(Order),
     Event(Event),
     LinkUp(NodeId),
+    /// The node at the other end has said its name.
+    Named(LinkId, Name),
     LinkDown(NodeId),
     /// The node may yet come back.
     Evicted(NodeId, Name),
@@ -42,6 +46,8 @@ enum Standing {
     Unmet,
     Member,
     Evicted,
+    /// It is told of to nobody, and is forgotten with its link.
+    Observer,
 }
 
 struct Peer {
@@ -54,6 +60,7 @@ struct Peer {
     round_trip: Duration,
     /// Why and since when it has had no link.
     broken: Option<(Fault, Time)>,
+    soundings: Heard,
 }
 
 /// A connection that carries packets.
@@ -80,10 +87,7 @@ struct Attempt {
 enum Role {
     Dialling(Callee),
     /// It becomes a link with its first packet.
-    Accepted {
-        node: NodeId,
-        rank: LinkId,
-    },
+    Accepted(Greeting),
 }
 
 #[derive(Default)]
@@ -131,7 +135,8 @@ impl Mesh {
             diallers: seeds().map(|seed| (Callee::Seed(seed), Dialler::new(seed, now))).collect(),
             seeds: seeds().map(|seed| (seed, Seed::default())).collect(),
             links_made: 0,
-            greeting: Greeting::new(cluster_hash(&settings.cluster), settings.node),
+            greeting: Greeting::new(cluster_hash(&settings.cluster), settings.node)
+                .observing(settings.is_observer),
             name: settings.name.clone(),
             address: None,
             leaving: false,
@@ -246,6 +251,7 @@ impl Mesh {
                 heard: now,
                 round_trip: Duration::ZERO,
                 broken: None,
+                soundings: Heard::Nothing,
             })
         })
     }
@@ -262,8 +268,11 @@ impl Mesh {
         let Some(peer) = self.peers.get_mut(&node) else { return };
         let Some(link) = peer.link.as_mut().filter(|link| !link.greeted) else { return };
         (link.greeted, peer.address, peer.name) = (true, Some(address), name.clone());
+        self.notices.push_back(Notice::Named(link.id, name.clone()));
         let broken = peer.broken.take();
-        if std::mem::replace(&mut peer.standing, Standing::Member) != Standing::Member {
+        if peer.standing == Standing::Observer {
+            return;
+        } else if std::mem::replace(&mut peer.standing, Standing::Member) != Standing::Member {
             peer.heard = now;
             self.report(Event::PeerJoined { node: name, address });
             for other in self.linked() {
@@ -285,7 +294,8 @@ impl Mesh {
         let Some(link) = self.link_mut(asker) else { return };
         link.wants_peers = true;
         for node in self.linked() {
-            if let Some(address) = self.peers.get(&node).and_then(|peer| peer.address) {
+            let peer = self.peers.get(&node).filter(|peer| peer.standing != Standing::Observer);
+            if let Some(address) = peer.and_then(|peer| peer.address) {
                 self.send(asker, Control::Peer { node, address });
             }
         }
@@ -299,14 +309,17 @@ impl Mesh {
 
     /// Whether every node heard of has said what it wants, or has failed to answer.
     pub fn is_settled(&self) -> bool {
-        let mut links = self.peers.values().filter_map(|peer| peer.link.as_ref());
+        let others = self.peers.values().filter(|peer| peer.standing != Standing::Observer);
+        let mut links = others.filter_map(|peer| peer.link.as_ref());
         links.all(|link| link.synced)
             && self.diallers.values().all(|dialler| dialler.has_failed)
             && self.attempts.values().all(|attempt| matches!(attempt.role, Role::Dialling(_)))
     }
 
     pub fn goodbye(&mut self, node: NodeId, now: Time) {
-        self.report(Event::PeerLeft { node: self.name_of(node).clone() });
+        if !self.is_observer(node) {
+            self.report(Event::PeerLeft { node: self.name_of(node).clone() });
+        }
         self.forget(node, now);
     }
 

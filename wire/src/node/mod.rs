@@ -4,6 +4,7 @@
 //! [`Node::transmit`], and carries out what [`Node::take_output`] gives.
 //! A node is a peer of itself, over a link that is a queue.
 
+mod answer;
 mod matching;
 mod publish;
 mod reading;
@@ -13,6 +14,7 @@ mod schedule;
 mod sharing;
 mod sides;
 mod subscribe;
+mod survey;
 mod transmit;
 
 use std::cmp::Reverse;
@@ -20,11 +22,14 @@ use std::collections::{BTreeMap, BTreeSet, BinaryHeap, VecDeque};
 use std::net::{Ipv4Addr, SocketAddr};
 use std::time::Duration;
 
+pub use answer::{Asked, ROWS_PER_PAGE};
 use publish::Stream;
 use reading::{AwaitedHistory, Bookmarks};
 use schedule::Schedule;
 use sharing::Sharing;
 use sides::Sides;
+use survey::Survey;
+pub use survey::Surveyed;
 
 use crate::bucket::Bucket;
 use crate::control::Control;
@@ -36,8 +41,8 @@ use crate::incoming::{Budget, Incoming};
 use crate::interner::Interner;
 use crate::mesh::{self, Mesh, USUAL_QUEUE};
 use crate::{
-    Backoff, Counters, Event, Fault, LinkId, Membership, Memory, NodeId, Order, Output, Settings,
-    Source, StreamId, Subscribers, SubscriptionId, Table, Time, TypeTag,
+    Backoff, Event, Fault, LinkId, Membership, Memory, NodeId, Order, Output, Settings, Source,
+    Stats, StreamId, Subscribers, SubscriptionId, Table, Time, TypeTag,
 };
 
 /// Running nodes get this long to answer a new one's announcement, and longer if some are slow.
@@ -64,7 +69,7 @@ pub struct Node<M: Memory, S: Subscribers<M::Bytes>> {
     started: Time,
     random: fastrand::Rng,
     header: DatagramHeader,
-    counters: Counters,
+    stats: Stats,
     outputs: VecDeque<Output>,
     scratch: Vec<u8>,
 
@@ -84,6 +89,8 @@ pub struct Node<M: Memory, S: Subscribers<M::Bytes>> {
     alarm_at: Time,
     /// No later than `discovered_at`, `alarm_at` and the watches, so that a turn checks only this.
     rare_timer: Time,
+    surveys: BTreeMap<u64, Survey>,
+    to_sound: BTreeSet<NodeId>,
 
     outgoing: Table<StreamId, Box<Stream<M::Bytes>>>,
     sides: Sides,
@@ -115,7 +122,7 @@ impl<M: Memory, S: Subscribers<M::Bytes>> Node<M, S> {
             started: now,
             random: fastrand::Rng::with_seed(!settings.node.0),
             header: DatagramHeader::new(cluster_hash(&settings.cluster), settings.node),
-            counters: Counters::default(),
+            stats: Stats::default(),
             outputs: [Output::Order(discovery)].into(),
             scratch: Vec::new(),
             mesh: Mesh::new(&settings, now),
@@ -131,6 +138,8 @@ impl<M: Memory, S: Subscribers<M::Bytes>> Node<M, S> {
             discovered_at: now + DISCOVERY_TIME,
             alarm_at: Time::NEVER,
             rare_timer: now + DISCOVERY_TIME,
+            surveys: BTreeMap::new(),
+            to_sound: BTreeSet::new(),
             outgoing: Table::default(),
             sides: Sides::default(),
             repair_limit: settings.repair_rate.map(|rate| Bucket::new(rate, now)),
@@ -168,8 +177,12 @@ impl<M: Memory, S: Subscribers<M::Bytes>> Node<M, S> {
         self.outputs.pop_front()
     }
 
-    pub fn counters(&self) -> Counters {
-        self.counters
+    pub fn stats(&self) -> Stats {
+        self.stats
+    }
+
+    pub fn uptime(&self) -> Duration {
+        self.now - self.started
     }
 
     /// What each datagram starts with.
@@ -274,6 +287,7 @@ impl<M: Memory, S: Subscribers<M::Bytes>> Node<M, S> {
                 self.groups.link_up(node, self.now);
                 self.name_subscriptions(node);
             }
+            mesh::Notice::Named(link, name) => self.outputs.push_back(Output::Named { link, name }),
             mesh::Notice::LinkDown(node) => {
                 self.groups.link_down(node);
                 self.suspend_subscribers(node);
@@ -290,6 +304,7 @@ impl<M: Memory, S: Subscribers<M::Bytes>> Node<M, S> {
             }
             mesh::Notice::Heartbeat => {
                 self.reclaim_credit();
+                self.end_surveys();
                 self.outputs.shrink_to(USUAL_QUEUE);
                 self.to_self.shrink_to(USUAL_QUEUE);
                 self.news.shrink_to(USUAL_QUEUE);

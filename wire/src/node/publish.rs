@@ -59,7 +59,9 @@ impl<M: Memory, S: Subscribers<M::Bytes>> Node<M, S> {
     /// `records` holds `count` whole messages.
     pub fn append(&mut self, stream: StreamId, records: M::Bytes, count: u64) {
         if let Some(outgoing) = self.wake(stream).filter(|outgoing| !outgoing.closing) {
+            let size = records.len();
             outgoing.log.append(records, count);
+            self.stats.count_published(size, count);
         }
     }
 
@@ -120,7 +122,7 @@ impl<M: Memory, S: Subscribers<M::Bytes>> Node<M, S> {
         self.outputs.extend(roll.map(|roll| Output::AudienceChanged { stream, roll }));
     }
 
-    fn roll(&self, outgoing: &Outgoing<M::Bytes>) -> Roll {
+    pub(super) fn roll(&self, outgoing: &Outgoing<M::Bytes>) -> Roll {
         let counted = |member: &Member, only_confirmed: bool| {
             member
                 .matches

@@ -236,7 +236,8 @@ impl<M: Memory, S: Subscribers<M::Bytes>> Node<M, S> {
     }
 
     pub(super) fn close_incoming(&mut self, source: Source) {
-        let Some(incoming) = self.incoming.swap_remove(&source) else { return };
+        let Some(mut incoming) = self.incoming.swap_remove(&source) else { return };
+        incoming.add_to(&mut self.stats);
         self.sources.remove(&source);
         for &subscription in &incoming.subscriptions {
             self.readings.remove(&(subscription, source));

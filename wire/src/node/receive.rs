@@ -76,7 +76,7 @@ impl<M: Memory, S: Subscribers<M::Bytes>> Node<M, S> {
             (Some(node), _) if node == self.settings.node => {}
             (Some(node), Some(data)) => self.receive_data(node, &data, Some(bytes)),
             (Some(node), None) if self.read_datagram(node, frames, bytes).is_ok() => {}
-            _ => self.counters.stray_datagrams += 1,
+            _ => self.stats.stray_datagrams += 1,
         }
     }
 
@@ -96,6 +96,10 @@ impl<M: Memory, S: Subscribers<M::Bytes>> Node<M, S> {
                         self.mesh.hear_of(node, address, self.now);
                     }
                     Some(Control::Beacon { group }) => self.groups.beacon(node, group),
+                    Some(Control::Sounding { to, is_full_size }) if to == self.settings.node => {
+                        self.mesh.hear_sounding(node, is_full_size);
+                    }
+                    Some(Control::Sounding { .. }) => {}
                     Some(_) => return Err(Malformed),
                     None => {}
                 },
@@ -216,7 +220,12 @@ impl<M: Memory, S: Subscribers<M::Bytes>> Node<M, S> {
                 self.groups.heard(node, group, capacity, self.now)
             }
 
+            Control::AskReport { survey, section, from } => self.asked(node, survey, section, from),
+            Control::Row { survey, row } => self.take_row(node, survey, &row),
+            Control::EndOfPage { survey, next } => self.turn_page(node, survey, next),
+
             Control::Announce { .. }
+            | Control::Sounding { .. }
             | Control::Beacon { .. }
             | Control::Hello { .. }
             | Control::Goodbye => return Err(Malformed),

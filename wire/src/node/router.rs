@@ -10,13 +10,13 @@ use crate::control::Control;
 use crate::frame::{DATA_HEADER, Data, REPAIR};
 use crate::outgoing::{Port, Sink, Target};
 use crate::record::ALIGN;
-use crate::{Counters, Destination, Exposure, Outlets, Payload, StreamId, Way};
+use crate::{Destination, Exposure, Outlets, Payload, Stats, StreamId, Way};
 
 pub struct Router<'a, B, O> {
     pub stream: StreamId,
     pub outlets: &'a mut O,
     pub to_self: &'a mut VecDeque<ToSelf<B>>,
-    pub counters: &'a mut Counters,
+    pub stats: &'a mut Stats,
     /// The count of repaired bytes at which their rate is reached.
     pub most_repaired: u64,
     pub is_shared: bool,
@@ -42,16 +42,14 @@ enum Exit<'a, B, W> {
 impl<B: Payload, O: Outlets<B>> Sink<B> for Router<'_, B, O> {
     #[inline(always)]
     fn open(&mut self, to: Target) -> Option<impl Port<B>> {
-        let (stream, counters, taken) = (self.stream, &mut *self.counters, &mut self.taken);
+        let (stream, stats, taken) = (self.stream, &mut *self.stats, &mut self.taken);
         let (destination, counter) = match to {
             Target::Local => {
                 return Some(Opened { stream, exit: Exit::Local(self.to_self), taken });
             }
-            Target::Link(link) => (Destination::Link(link), &mut counters.bytes_sent_by_link),
-            Target::Repair(link) => (Destination::Link(link), &mut counters.bytes_sent_as_repair),
-            Target::Group(group) => {
-                (Destination::Group(group), &mut counters.bytes_sent_by_multicast)
-            }
+            Target::Link(link) => (Destination::Link(link), &mut stats.bytes_sent_by_link),
+            Target::Repair(link) => (Destination::Link(link), &mut stats.bytes_sent_as_repair),
+            Target::Group(group) => (Destination::Group(group), &mut stats.bytes_sent_by_multicast),
         };
         let repairs_until = matches!(to, Target::Repair(_)).then_some(self.most_repaired);
         let exit = Exit::Remote { way: self.outlets.open(destination)?, counter, repairs_until };

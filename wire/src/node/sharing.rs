@@ -3,7 +3,7 @@
 
 use std::time::Duration;
 
-use crate::{Counters, StreamId, Time};
+use crate::{Stats, StreamId, Time};
 
 const BULK: usize = 48 << 10;
 const MEMORY: Duration = Duration::from_secs(2);
@@ -14,8 +14,8 @@ pub struct Sharing {
     shared_until: Time,
 }
 
-fn total(counters: &Counters) -> u64 {
-    counters.bytes_sent_by_link + counters.bytes_sent_by_multicast
+fn total(stats: &Stats) -> u64 {
+    stats.bytes_sent_by_link + stats.bytes_sent_by_multicast
 }
 
 impl Sharing {
@@ -24,16 +24,16 @@ impl Sharing {
     }
 
     /// True if other streams have been sending lately.
-    pub fn start_turn(&mut self, counters: &Counters, now: Time) -> bool {
-        if self.bulk.take_if(|(_, before)| *before != total(counters)).is_some() {
+    pub fn start_turn(&mut self, stats: &Stats, now: Time) -> bool {
+        if self.bulk.take_if(|(_, before)| *before != total(stats)).is_some() {
             self.shared_until = now + MEMORY;
         }
         now < self.shared_until
     }
 
-    pub fn end_turn(&mut self, stream: StreamId, sent: usize, counters: &Counters) {
+    pub fn end_turn(&mut self, stream: StreamId, sent: usize, stats: &Stats) {
         if sent >= BULK || self.bulk.is_some_and(|(bulk, _)| bulk == stream) {
-            self.bulk = Some((stream, total(counters)));
+            self.bulk = Some((stream, total(stats)));
         }
     }
 }

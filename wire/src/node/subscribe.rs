@@ -41,11 +41,16 @@ impl<M: Memory, S: Subscribers<M::Bytes>> Node<M, S> {
     }
 
     fn tell_peers(&mut self, control: &Control) {
-        self.mesh.linked().into_iter().for_each(|node| self.mesh.send(node, control.clone()));
+        for node in self.mesh.linked() {
+            if !self.mesh.is_observer(node) {
+                self.mesh.send(node, control.clone());
+            }
+        }
     }
 
     pub(super) fn name_subscriptions(&mut self, node: NodeId) {
-        for (&subscription, interest) in self.directory.interests(self.settings.node) {
+        let most = if self.mesh.is_observer(node) { 0 } else { usize::MAX };
+        for (&subscription, interest) in self.directory.interests(self.settings.node).take(most) {
             self.mesh.send(node, Control::Subscribe { subscription, interest: interest.clone() });
         }
         self.mesh.send(node, Control::AllSubscribed);

@@ -20,7 +20,7 @@ fn send_control<B>(
     let Some(mut way) = outlets.open(to) else { return false };
     let Some(room) = way.room() else { return false };
     control.write(frame);
-    if matches!(control, Control::Beacon { .. }) {
+    if matches!(control, Control::Beacon { .. } | Control::Sounding { is_full_size: true, .. }) {
         frame.resize(room, 0);
     }
     way.send(frame, None);
@@ -78,13 +78,14 @@ impl<M: Memory, S: Subscribers<M::Bytes>> Node<M, S> {
         else {
             return;
         };
+        self.stats.count_published(records.len(), count);
         outgoing.log.append(records, count);
-        let (to_self, counters) = (&mut self.to_self, &mut self.counters);
+        let (to_self, stats) = (&mut self.to_self, &mut self.stats);
         let mut router = Router {
             stream: id,
             outlets,
             to_self,
-            counters,
+            stats,
             most_repaired: 0,
             is_shared: false,
             taken: 0,
@@ -143,6 +144,11 @@ impl<M: Memory, S: Subscribers<M::Bytes>> Node<M, S> {
             if let Some(address) = self.mesh.address() {
                 to_group(self.settings.discovery_group, Control::Announce { address });
             }
+            for to in std::mem::take(&mut self.to_sound) {
+                for is_full_size in [false, true] {
+                    to_group(self.settings.discovery_group, Control::Sounding { to, is_full_size });
+                }
+            }
         }
         self.groups
             .transmit(now, &mut self.random, |group| to_group(group, Control::Beacon { group }));
@@ -185,6 +191,7 @@ impl<M: Memory, S: Subscribers<M::Bytes>> Node<M, S> {
         while let Some(source) = self.news.pop() {
             let Some(incoming) = self.incoming.find(source) else { continue };
             incoming.listed = false;
+            incoming.add_to(&mut self.stats);
             incoming.update_credit(&mut self.budget);
             if !incoming.offered {
                 continue;
@@ -198,7 +205,7 @@ impl<M: Memory, S: Subscribers<M::Bytes>> Node<M, S> {
                 continue;
             }
             while let Some(hole) = incoming.take_hole() {
-                self.counters.repairs_asked += 1;
+                self.stats.repairs_asked += 1;
                 let (stream, start, end) = (source.stream, hole.start, hole.end);
                 self.mesh.send(source.node, Control::Repair { stream, start, end });
             }
@@ -220,23 +227,23 @@ impl<M: Memory, S: Subscribers<M::Bytes>> Node<M, S> {
         else {
             return;
         };
-        let is_shared = self.sharing.start_turn(&self.counters, self.now);
-        let repaired = self.counters.bytes_sent_as_repair;
+        let is_shared = self.sharing.start_turn(&self.stats, self.now);
+        let repaired = self.stats.bytes_sent_as_repair;
         let most_repaired =
             self.repair_limit.as_mut().map_or(u64::MAX, |it| repaired + it.fill(self.now));
-        let (to_self, counters) = (&mut self.to_self, &mut self.counters);
+        let (to_self, stats) = (&mut self.to_self, &mut self.stats);
         let mut router =
-            Router { stream: id, outlets, to_self, counters, most_repaired, is_shared, taken: 0 };
+            Router { stream: id, outlets, to_self, stats, most_repaired, is_shared, taken: 0 };
         let progress = outgoing.send(self.now, &mut router);
         let sent = router.taken;
-        self.sharing.end_turn(id, sent, &self.counters);
+        self.sharing.end_turn(id, sent, &self.stats);
         match progress {
             Progress::Done => {}
             Progress::Blocked => self.schedule.block(id, standing, sent > 0),
             Progress::More => self.schedule.wake(id, standing),
         }
         if let Some(limit) = &mut self.repair_limit {
-            limit.spend(self.counters.bytes_sent_as_repair - repaired);
+            limit.spend(self.stats.bytes_sent_as_repair - repaired);
             if progress == Progress::Blocked && limit.ready_at().is_some() {
                 outgoing.extras().wake_by(limit.ready_at());
             }

@@ -119,6 +119,10 @@ impl<B: Payload> Outgoing<B> {
         (self.released.room <= self.log.end().offset).then(|| self.find_holder()).flatten()
     }
 
+    pub fn holder(&self) -> Option<NodeId> {
+        self.held_by.filter(|_| self.released.room <= self.log.end().offset)
+    }
+
     #[inline(never)]
     fn find_holder(&mut self) -> Option<Option<NodeId>> {
         // On multicast all have as much as the one that is out of credit.

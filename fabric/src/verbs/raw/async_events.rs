@@ -69,31 +69,43 @@ impl AsyncEvents {
     }
 
     fn distribute(&self) {
-        let mut raw = MaybeUninit::<sys::ibv_async_event>::zeroed();
-        // SAFETY: the context is live, and its descriptor does not block.
-        while unsafe { sys::ibv_get_async_event(self.context, raw.as_mut_ptr()) } == 0 {
-            // SAFETY: the event was just fetched, and is acknowledged after it is read.
-            let event = unsafe {
-                let event = decode(raw.as_ptr());
-                sys::ibv_ack_async_event(raw.as_mut_ptr());
-                event
-            };
-            let Some(event) = event else { continue };
+        let each = |number, element: &Element| {
+            // SAFETY: the event is not yet acknowledged.
+            let Some(event) = (unsafe { decode(number, element) }) else { return };
             let listeners = LISTENERS.lock().unwrap_or_else(PoisonError::into_inner);
             for (_, sender) in listeners.iter().filter(|(of, _)| *of == self.context.addr()) {
                 // A closed one belongs to a broker that has let the device go.
                 let _ = sender.send(event);
             }
+        };
+        // SAFETY: the context is live, and its descriptor does not block.
+        unsafe { take_events(self.context, each) };
+    }
+}
+
+/// What an event names.
+pub(super) type Element = sys::ibv_async_event_element_t;
+
+/// Shows each waiting event, and then acknowledges it. Its type comes as a number, since the
+/// library may know more than the Rust enum.
+///
+/// # Safety
+/// The context is live, and its descriptor does not block.
+pub(super) unsafe fn take_events(context: *mut sys::ibv_context, each: impl Fn(u32, &Element)) {
+    let mut event = MaybeUninit::<sys::ibv_async_event>::zeroed();
+    let event = event.as_mut_ptr();
+    // SAFETY: the caller's promise, and the event is read only once it is fetched.
+    unsafe {
+        while sys::ibv_get_async_event(context, event) == 0 {
+            each(*(&raw const (*event).event_type).cast(), &(*event).element);
+            sys::ibv_ack_async_event(event);
         }
     }
 }
 
 /// # Safety
 /// The event is fetched and not yet acknowledged, which keeps what it names alive.
-unsafe fn decode(event: *const sys::ibv_async_event) -> Option<AsyncEvent> {
-    // SAFETY: the type is read as a number, since the library may know more than the Rust enum.
-    let (number, element) =
-        unsafe { (*(&raw const (*event).event_type).cast::<u32>(), &(*event).element) };
+unsafe fn decode(number: u32, element: &Element) -> Option<AsyncEvent> {
     let is = |known: &[Type]| known.iter().any(|&kind| kind as u32 == number);
     // SAFETY: both fields are plain data; the type says which has meaning.
     let (queue_pair, port) = unsafe { (element.qp, element.port_num as u8) };

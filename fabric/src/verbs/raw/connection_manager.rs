@@ -1,18 +1,23 @@
 //! The event channel and its ids.
 
+use std::cell::RefCell;
 use std::ffi::c_void;
 use std::io;
-use std::net::{Ipv4Addr, SocketAddr, SocketAddrV4};
+use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr, SocketAddrV4};
 use std::os::fd::OwnedFd;
 use std::ptr::{self, NonNull};
 use std::rc::Rc;
 use std::task::{Context, Poll, ready};
 
+use rustc_hash::FxHashMap;
 use socket2::SockAddr;
 use sys::rdma_cm_event_type::*;
 use tokio::io::unix::AsyncFd;
 
+use super::id_fields::{addresses_of, describe};
 use super::{Owned, checked, sys, watch};
+use crate::ids::{IdEntry, IdState, IdTable};
+use crate::notifications::{self, Notification};
 use crate::os::Plain;
 use crate::{Fault, Membership, Token};
 
@@ -37,6 +42,8 @@ impl Drop for RawChannel {
 pub struct Channel {
     readable: AsyncFd<OwnedFd>,
     raw: RawChannel,
+    pub table: IdTable,
+    entries: RefCell<FxHashMap<*const sys::rdma_cm_id, IdEntry>>,
 }
 
 /// How many RDMA READs an end may have outstanding, as their target and as their source.
@@ -74,13 +81,51 @@ pub enum CmEvent {
 }
 
 impl Channel {
-    pub fn new() -> io::Result<Rc<Self>> {
+    pub fn new(table: IdTable) -> io::Result<Rc<Self>> {
         // SAFETY: the call has no preconditions.
         let raw = NonNull::new(unsafe { sys::rdma_create_event_channel() });
         let raw = RawChannel(raw.ok_or_else(io::Error::last_os_error)?);
         // SAFETY: the channel is live, and its descriptor open.
         let readable = unsafe { watch(raw.0.as_ref().fd) }?;
-        Ok(Rc::new(Self { readable, raw }))
+        Ok(Rc::new(Self { readable, raw, table, entries: RefCell::default() }))
+    }
+
+    fn with_entry(&self, id: *const sys::rdma_cm_id, change: impl FnOnce(&IdEntry)) {
+        self.entries.borrow().get(&id).map(change);
+    }
+
+    /// Brings the id's row up to date. The library does not tell the state, so we follow the kernel's.
+    fn note(&self, id: &sys::rdma_cm_id, state: Option<IdState>) {
+        self.with_entry(id, |entry| {
+            entry.update(|row| {
+                describe(id, row);
+                row.state = state.unwrap_or(row.state);
+            })
+        });
+    }
+
+    fn publish(&self, id: &sys::rdma_cm_id, raw: &sys::rdma_cm_event, group: Ipv4Addr) {
+        use notifications::CmEvent::*;
+        let Some(event) = notifications::CmEvent::from_repr(raw.event) else { return };
+        let state = match event {
+            AddrResolved | RouteError => Some(IdState::AddrResolved),
+            AddrError => Some(IdState::AddrBound),
+            RouteResolved => Some(IdState::RouteResolved),
+            ConnectRequest => Some(IdState::Connect),
+            Disconnected => Some(IdState::Disconnect),
+            DeviceRemoval => Some(IdState::DeviceRemoval),
+            _ => None,
+        };
+        self.note(id, state);
+        let ([source, destination], group) =
+            (addresses_of(id), matches!(event, MulticastJoin | MulticastError).then_some(group));
+        notifications::announce(Notification::Cm {
+            event,
+            status: raw.status,
+            source,
+            destination,
+            group,
+        });
     }
 
     /// The next event, copied and acknowledged.
@@ -146,7 +191,9 @@ impl Channel {
             _ => CmEvent::Other,
         };
         // SAFETY: an id outlives its unacknowledged events. A new one has its listener's context.
-        (Token(unsafe { (*event.id).context }.addr() as u64), copy)
+        let id = unsafe { &*event.id };
+        self.publish(id, event, group);
+        (Token(id.context.addr() as u64), copy)
     }
 }
 
@@ -158,7 +205,7 @@ pub enum PortSpace {
 
 pub struct CmId {
     raw: Owned<sys::rdma_cm_id>,
-    _channel: Rc<Channel>,
+    channel: Rc<Channel>,
 }
 
 fn as_context(number: u64) -> *mut c_void {
@@ -210,7 +257,27 @@ impl CmId {
     unsafe fn adopt(channel: &Rc<Channel>, id: *mut sys::rdma_cm_id) -> io::Result<Self> {
         // SAFETY: the caller's promise.
         let raw = unsafe { Owned::new(id, sys::rdma_destroy_id) }?;
-        Ok(Self { raw, _channel: channel.clone() })
+        let id = Self { raw, channel: channel.clone() };
+        let (token, space) = (Token(id.fields().context.addr() as u64), id.fields().ps.into());
+        channel
+            .entries
+            .borrow_mut()
+            .insert(id.get(), channel.table.enter(token, space, IdState::Idle));
+        Ok(id)
+    }
+
+    pub(super) fn note(&self, state: Option<IdState>) {
+        self.channel.note(self.fields(), state);
+    }
+
+    /// Takes the result of a call that moves the id to this state.
+    fn moved_to(&self, state: IdState, result: std::ffi::c_int) -> io::Result<()> {
+        checked(result).inspect(|()| self.note(Some(state)))
+    }
+
+    pub fn peers_gid(&self) -> Ipv6Addr {
+        // SAFETY: any bytes are a GID.
+        unsafe { self.fields().route.addr.addr.ibaddr.dgid.raw }.into()
     }
 
     pub(super) fn get(&self) -> *mut sys::rdma_cm_id {
@@ -233,29 +300,31 @@ impl CmId {
     }
 
     pub fn port(&self) -> u16 {
-        // SAFETY: the port lies at the same place in IPv4 and IPv6 addresses.
-        u16::from_be(unsafe { self.fields().route.addr.src_addr_union.src_sin.sin_port })
+        addresses_of(self.fields())[0].map_or(0, |source| source.port())
     }
 
     pub fn set_token(&self, token: Token) {
         // SAFETY: the context is the application's field.
-        unsafe { (*self.get()).context = as_context(token.0) }
+        unsafe { (*self.get()).context = as_context(token.0) };
+        self.channel.with_entry(self.get(), |entry| entry.set_token(token));
     }
 
     pub fn bind(&self, address: SocketAddr) -> io::Result<()> {
         // SAFETY: the id is live, and the address outlives the call.
-        checked(unsafe { sys::rdma_bind_addr(self.get(), as_raw(&address.into())) })
+        self.moved_to(IdState::AddrBound, unsafe {
+            sys::rdma_bind_addr(self.get(), as_raw(&address.into()))
+        })
     }
 
     pub fn listen(&self, backlog: i32) -> io::Result<()> {
         // SAFETY: the id is live.
-        checked(unsafe { sys::rdma_listen(self.get(), backlog) })
+        self.moved_to(IdState::Listen, unsafe { sys::rdma_listen(self.get(), backlog) })
     }
 
     pub fn resolve_address(&self, from: SocketAddr, to: SocketAddr) -> io::Result<()> {
         let (from, to) = (from.into(), to.into());
         // SAFETY: the id is live, and the addresses outlive the call.
-        checked(unsafe {
+        self.moved_to(IdState::AddrQuery, unsafe {
             sys::rdma_resolve_addr(self.get(), as_raw(&from), as_raw(&to), RESOLVE_TIMEOUT_MS)
         })
     }
@@ -263,7 +332,9 @@ impl CmId {
     pub fn resolve_route(&self) -> io::Result<()> {
         self.shorten_ack_timeout();
         // SAFETY: the id is live.
-        checked(unsafe { sys::rdma_resolve_route(self.get(), RESOLVE_TIMEOUT_MS) })
+        self.moved_to(IdState::RouteQuery, unsafe {
+            sys::rdma_resolve_route(self.get(), RESOLVE_TIMEOUT_MS)
+        })
     }
 
     /// Kernels without the option keep their slower default, and heartbeats notice first.
@@ -277,7 +348,9 @@ impl CmId {
 
     pub fn connect(&self, private_data: &[u8], depth: ReadDepth) -> io::Result<()> {
         // SAFETY: the id is live, and the private data outlives the call.
-        checked(unsafe { sys::rdma_connect(self.get(), &mut parameters(private_data, depth)) })
+        self.moved_to(IdState::Connect, unsafe {
+            sys::rdma_connect(self.get(), &mut parameters(private_data, depth))
+        })
     }
 
     pub fn accept(&self, private_data: &[u8], depth: ReadDepth) -> io::Result<()> {
@@ -308,11 +381,22 @@ impl CmId {
         };
         let context = as_context(group.to_bits().into());
         // SAFETY: the id is live, and the attributes outlive the call.
-        checked(unsafe { sys::rdma_join_multicast_ex(self.get(), &mut attributes, context) })
+        checked(unsafe { sys::rdma_join_multicast_ex(self.get(), &mut attributes, context) })?;
+        self.channel.with_entry(self.get(), |entry| entry.update(|row| row.groups.push(group)));
+        Ok(())
     }
 
     pub(super) fn leave(&self, group: Ipv4Addr) -> io::Result<()> {
+        self.channel.with_entry(self.get(), |entry| {
+            entry.update(|row| row.groups.retain(|it| *it != group))
+        });
         // SAFETY: the id is live. No event is unacknowledged, so this cannot deadlock.
         checked(unsafe { sys::rdma_leave_multicast(self.get(), as_raw(&group_address(group))) })
+    }
+}
+
+impl Drop for CmId {
+    fn drop(&mut self) {
+        self.channel.entries.borrow_mut().remove(&self.get().cast_const());
     }
 }

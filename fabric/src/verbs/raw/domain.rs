@@ -3,8 +3,11 @@
 use std::cell::Cell;
 use std::ffi::c_int;
 use std::io;
+use std::net::Ipv6Addr;
 use std::ptr;
 use std::rc::Rc;
+
+use fabricast_wire::Name;
 
 use super::async_events::AsyncEvents;
 use super::completion_queue::CompletionQueue;
@@ -95,6 +98,12 @@ impl Domain {
         self.anchor.fields().port_num
     }
 
+    pub fn infiniband_port(&self) -> Option<(Name, u32)> {
+        // SAFETY: the anchor holds the context open.
+        let name = unsafe { super::watched_devices::name_of((*self.anchor.fields().verbs).device) };
+        (port_of(&self.anchor).link_layer != ETHERNET).then_some((name, self.port().into()))
+    }
+
     pub fn is_device_of(&self, id: &CmId) -> bool {
         id.fields().verbs == self.anchor.fields().verbs
     }
@@ -149,7 +158,7 @@ fn has_own_gid_at(id: &CmId, index: c_int) -> bool {
 
 /// # Safety
 /// The memory outlives the result.
-unsafe fn register(
+pub(super) unsafe fn register(
     protection: &Owned<sys::ibv_pd>,
     address: usize,
     len: usize,
@@ -229,6 +238,11 @@ impl GroupAddress {
             Owned::new(created, sys::ibv_destroy_ah)
         }?;
         Ok(Self { raw, route, _domain: domain.clone() })
+    }
+
+    pub fn gid(&self) -> Ipv6Addr {
+        // SAFETY: any bytes are a GID.
+        unsafe { self.route.0.ah_attr.grh.dgid.raw }.into()
     }
 
     pub(super) fn destination(&self) -> sys::ud_t {

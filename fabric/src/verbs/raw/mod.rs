@@ -5,9 +5,12 @@ mod async_events;
 mod completion_queue;
 mod connection_manager;
 mod domain;
+mod id_fields;
 mod lease;
 mod queue_pair;
 mod receives;
+mod target;
+mod watched_devices;
 
 use std::ffi::c_int;
 use std::io;
@@ -25,6 +28,8 @@ pub use completion_queue::{Work, WorkCompletion};
 pub use connection_manager::{Channel, CmEvent, CmId, PortSpace, ReadDepth};
 pub use domain::{Domain, GroupAddress, Region};
 pub use queue_pair::QueuePair;
+pub use target::WritableRegion;
+pub use watched_devices::WatchedDevices;
 
 use crate::os::plain;
 

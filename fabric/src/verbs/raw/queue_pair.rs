@@ -4,6 +4,7 @@ use std::cell::{Cell, RefCell};
 use std::collections::VecDeque;
 use std::io;
 use std::net::Ipv4Addr;
+use std::ops::Range;
 use std::ptr;
 use std::rc::Rc;
 
@@ -27,6 +28,7 @@ const RECEIVER_NOT_READY_TIMER: u8 = 6;
 enum Held {
     Send { _memory: Option<SendRequest>, _address: Option<Rc<GroupAddress>> },
     Read { into: Buffer, len: usize },
+    Write { _from: Bytes },
 }
 
 #[derive(Default)]
@@ -80,6 +82,7 @@ impl QueuePair {
         });
         let inline = granted.ok_or_else(io::Error::last_os_error)? as usize;
         let serial = domain.next_serial();
+        id.note(None);
         Ok(Self {
             // SAFETY: the QP was just created.
             number: unsafe { (*id.fields().qp).qp_num },
@@ -182,14 +185,33 @@ impl QueuePair {
     pub fn read(&self, from: RemoteBytes, mut into: Buffer) -> io::Result<()> {
         let len = from.len as usize;
         let target = into.get_mut(..len).ok_or(io::ErrorKind::InvalidInput)?.as_mut_ptr_range();
+        let place = target.start.cast_const()..target.end;
+        self.transfer(sys::ibv_wr_opcode::IBV_WR_RDMA_READ, from, place, Held::Read { into, len })
+    }
+
+    pub fn write(&self, to: RemoteBytes, from: Bytes) -> io::Result<()> {
+        self.transfer(
+            sys::ibv_wr_opcode::IBV_WR_RDMA_WRITE,
+            to,
+            from.as_ptr_range(),
+            Held::Write { _from: from },
+        )
+    }
+
+    fn transfer(
+        &self,
+        opcode: u32,
+        remote: RemoteBytes,
+        local: Range<*const u8>,
+        held: Held,
+    ) -> io::Result<()> {
         let mut work = sys::ibv_send_wr::zeroed();
-        work.opcode = sys::ibv_wr_opcode::IBV_WR_RDMA_READ;
-        work.send_flags = Flags::IBV_SEND_SIGNALED.0;
-        work.wr.rdma = sys::rdma_t { remote_addr: from.address, rkey: from.key };
+        (work.opcode, work.send_flags) = (opcode, Flags::IBV_SEND_SIGNALED.0);
+        work.wr.rdma = sys::rdma_t { remote_addr: remote.address, rkey: remote.key };
         let mut sends = self.sends.borrow_mut();
         sends.chain.clear();
-        self.add(&mut sends, work, std::iter::once(target.start.cast_const()..target.end));
-        sends.held.push_back(Held::Read { into, len });
+        self.add(&mut sends, work, std::iter::once(local));
+        sends.held.push_back(held);
         self.post(&mut sends)
     }
 
@@ -197,7 +219,7 @@ impl QueuePair {
         &self,
         sends: &mut Sends,
         mut work: sys::ibv_send_wr,
-        parts: impl Iterator<Item = std::ops::Range<*const u8>>,
+        parts: impl Iterator<Item = Range<*const u8>>,
     ) {
         let mut entries: [sys::ibv_sge; 2] = Plain::zeroed();
         // To a device, an entry of length zero means 2 GiB.
@@ -245,6 +267,7 @@ impl Drop for QueuePair {
         let groups = self.groups.borrow().clone();
         groups.into_iter().for_each(|group| self.leave(group));
         // SAFETY: the QP is live, and what it was given is dropped after this.
-        unsafe { sys::rdma_destroy_qp(self.id.get()) }
+        unsafe { sys::rdma_destroy_qp(self.id.get()) };
+        self.id.note(None);
     }
 }

@@ -1,0 +1,41 @@
+//! The peers, as reports show them.
+
+use super::{Mesh, Standing};
+use crate::NodeId;
+use crate::report::{Heard, PeerReport};
+
+impl Mesh {
+    pub fn is_observer(&self, node: NodeId) -> bool {
+        self.peers.get(&node).is_some_and(|peer| peer.standing == Standing::Observer)
+    }
+
+    pub fn members(&self) -> impl Iterator<Item = (NodeId, PeerReport)> {
+        let members = self.peers.iter().filter(|(_, peer)| peer.standing == Standing::Member);
+        members.map(|(&node, peer)| {
+            let (name, has_link) = (peer.name.clone(), peer.link.is_some());
+            (
+                node,
+                PeerReport { name, address: peer.address, has_link, round_trip: peer.round_trip },
+            )
+        })
+    }
+
+    pub fn itself(&self) -> PeerReport {
+        let (name, round_trip) = (self.name.clone(), Default::default());
+        PeerReport { name, address: self.address, has_link: true, round_trip }
+    }
+
+    pub fn hear_sounding(&mut self, from: NodeId, is_full_size: bool) {
+        let heard = if is_full_size { Heard::FullSize } else { Heard::SmallOnly };
+        self.peers.entry(from).and_modify(|peer| peer.soundings = peer.soundings.max(heard));
+    }
+
+    pub fn soundings_from(&self, node: NodeId) -> Heard {
+        self.peers.get(&node).map_or(Heard::Nothing, |peer| peer.soundings)
+    }
+
+    /// Control messages that wait for the node's link.
+    pub fn backlog_to(&self, node: NodeId) -> usize {
+        self.peers.get(&node).and_then(|peer| peer.link.as_ref()).map_or(0, |it| it.backlog.len())
+    }
+}
