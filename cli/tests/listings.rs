@@ -124,5 +124,11 @@ fn top_fits_a_thousand_topics_on_a_small_terminal() {
     shows("1-51 of 1001");
     tmux(&["send-keys", "q"]);
     assert!(!shows("status 0").contains("TOPIC"));
+
+    let top = format!("exec {PROGRAM} top --cluster {}", cluster.name);
+    let pid = tmux(&["new-window", "-P", "-F", "#{pane_pid}", &top]).unwrap();
+    shows("quotes.500");
     tmux(&["kill-server"]);
+    let state = || std::fs::read_to_string(format!("/proc/{}/status", pid.trim()));
+    eventually(|| Some(state().unwrap_or("State: Z".into())), "State: Z");
 }

@@ -2,8 +2,8 @@
 
 use std::collections::BTreeSet;
 
-use fabricast::IdReport;
-use fabricast::report::{Actor, IdState, NodeType, QpType};
+use fabricast::report::{Actor, NodeType, QpType};
+use fabricast::{Fault, IdReport};
 use fabricast_integration::lab::{Host, Kind, Lab, Process, wait_until};
 use fabricast_integration::on_both_back_ends;
 use serde_json::Value;
@@ -28,7 +28,10 @@ fn essence(id: &IdReport) -> String {
     format!("{device}/{port} {state} {port_space} {} {source:?} {connection:?}", pid.unwrap_or(0))
 }
 
-fn kernels_ids(host: &Host) -> Vec<String> {
+/// It gives the id of a thread, for which we give that of the process.
+fn kernels_ids(nodes: &Process<'_>) -> Vec<String> {
+    let (host, process) = (nodes.host(), nodes.pid().to_string());
+    let threads = host.run(&format!("ls /proc/{process}/task"));
     let all: Vec<Value> =
         serde_json::from_str(&host.run("rdma --json resource show cm_id")).unwrap();
     let describe = |id: &Value| {
@@ -37,6 +40,7 @@ fn kernels_ids(host: &Host) -> Vec<String> {
                 .map(|key| id[key].to_string().replace('"', ""));
         let connection =
             (!["null", "0.0.0.0:0"].contains(&&*to)).then(|| format!("{to} {kind} {number}"));
+        let pid = if threads.split_whitespace().any(|it| it == pid) { &process } else { &pid };
         format!("{device}/{port} {state} {space} {pid} Some({source}) {connection:?}")
     };
     all.iter().map(describe).collect()
@@ -52,7 +56,7 @@ fn agreed_ids(nodes: &Process<'_>, is_wanted: impl Fn(&[IdReport]) -> bool) -> V
         let mut lists = [
             own.iter().map(essence).collect(),
             listed.iter().map(essence).collect(),
-            kernels_ids(host),
+            kernels_ids(nodes),
         ];
         lists.iter_mut().for_each(|list| list.sort());
         last = lists;
@@ -107,15 +111,11 @@ fn three_lists_of_over_200_ids_agree_before_and_after_a_recovery() {
     .unwrap();
     let asked: Vec<IdReport> = serde_json::from_str(&asked.output()).unwrap();
     let own = own_ids(&nodes);
-    assert_eq!(
-        asked
-            .iter()
-            .filter(|id| own.contains(id)
-                && id.peer.as_ref().is_none_or(|it| it.starts_with("node"))
-                && (id.peer.is_some() || id.state != IdState::Connect))
-            .count(),
-        NODES + 2
-    );
+    let is_observers = |id: &&IdReport| {
+        id.owner == Some(Actor::Peer) && !id.peer.as_ref().is_some_and(|it| it.starts_with("node"))
+    };
+    let lasting: Vec<_> = asked.iter().filter(|id| !is_observers(id)).collect();
+    assert!(lasting.len() == NODES + 2 && lasting.iter().all(|id| own.contains(id)), "{asked:#?}");
 }
 
 #[test]
@@ -123,23 +123,21 @@ fn three_lists_of_over_200_ids_agree_before_and_after_a_recovery() {
 fn word_of_a_lost_port_or_group_starts_a_recovery() {
     let lab = Lab::shared(Kind::SoftRoce);
     let nodes = lab.hosts[0].spawn("nodes 2");
-    let wait_for = |owner, fault: Option<&str>, signal: Option<&str>| {
-        let is_mended = |id: &&IdReport| {
-            id.owner == Some(owner)
-                && id
-                    .last_error
-                    .is_some_and(|it| format!("{it:?}").starts_with(fault.unwrap_or("")))
+    // A group that has just been joined takes no notice, so the word is repeated.
+    let repeat_until_mended = |signal, owner, fault| {
+        let is_mended = |id: &IdReport| {
+            (id.owner, id.last_error) == (Some(owner), Some(fault)) && id.recoveries > 0
         };
-        wait_until(|| {
-            signal.inspect(|it| nodes.signal(it));
-            std::thread::sleep(std::time::Duration::from_millis(500));
-            own_ids(&nodes).iter().filter(is_mended).find(|id| id.recoveries > 0).map(drop)
-        })
-        .expect("the trap was not acted on");
+        let mended = wait_until(|| {
+            nodes.signal(signal);
+            std::thread::sleep(std::time::Duration::from_secs(1));
+            own_ids(&nodes).into_iter().find(is_mended)
+        });
+        assert!(mended.is_some(), "the trap was not acted on");
     };
     wait_until(|| own_ids(&nodes).iter().find(|id| id.peer.is_some()).map(drop)).unwrap();
-    wait_for(Actor::Multicast, Some("MulticastError"), Some("USR2"));
-    wait_for(Actor::Peer, Some("PortGone"), Some("USR1"));
+    repeat_until_mended("USR2", Actor::Multicast, Fault::MulticastError([239, 192, 76, 0].into()));
+    repeat_until_mended("USR1", Actor::Peer, Fault::PortGone);
     assert!(own_ids(&nodes).iter().all(|id| id.owner != Some(Actor::Device) || id.recoveries == 0));
 }
 
@@ -180,8 +178,7 @@ fn mckey_receives_through_a_failover_and_a_removal_which_watch_shows_too() {
     let host = &lab.hosts[1];
     let (alone, joined) =
         (host.spawn("fabricast watch"), host.spawn("fabricast watch --join --kind cm --json"));
-    wait_until(|| alone.errors().contains("RoCE has no subnet administrator").then_some(()))
-        .unwrap();
+    wait_until(|| alone.errors().contains("no subnet administrator").then_some(())).unwrap();
     shows(&joined, r#""event":"MULTICAST_JOIN""#);
     let receiver = host.spawn(&format!("fabricast mckey -m {GROUP} -C 0"));
     shows(&receiver, "joined");
@@ -199,7 +196,8 @@ fn mckey_receives_through_a_failover_and_a_removal_which_watch_shows_too() {
     };
     receives_after("joined");
     host.fail_over();
-    receives_after("event: ADDR_CHANGE");
+    receives_after("\nrejoined");
+    shows(&receiver, "event: GID_CHANGE");
     host.remove_device();
     shows(&alone, "device rxe0 REMOVED");
     host.mend();

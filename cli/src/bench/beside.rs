@@ -1,6 +1,8 @@
-//! What else a seat's broker does, on another topic, while it is measured.
+//! What else a seat's broker does, while it is measured.
 
 use std::any::Any;
+use std::io::{Read, Write};
+use std::net::{SocketAddr, TcpStream};
 use std::process::Command;
 use std::thread::{self, JoinHandle};
 use std::time::Duration;
@@ -63,6 +65,19 @@ fn run_only_on_spare_time() -> Result<()> {
 
 pub fn core_of(role: Role) -> usize {
     usize::from(role == Role::Echo)
+}
+
+/// Asks for the metrics twice a second, at the address that it gives.
+pub fn scrape_metrics() -> SocketAddr {
+    let address = SocketAddr::from(([127, 0, 0, 1], 9643));
+    let scrape = move || -> Result<()> {
+        thread::sleep(Duration::from_millis(500));
+        let (mut stream, mut page) = (TcpStream::connect(address)?, String::new());
+        stream.write_all(b"GET /metrics HTTP/1.0\r\n\r\n").and(stream.read_to_string(&mut page))?;
+        page.contains("fabricast_ready").then_some(()).context("no metrics came")
+    };
+    thread::spawn(move || std::iter::repeat_with(scrape).find_map(Result::err).map(crate::tell));
+    address
 }
 
 pub fn peak_memory() -> Result<Outcome> {

@@ -1,7 +1,9 @@
-//! `fabricast top`: surveys on one thread, and keys on another.
+//! `fabricast top`: surveys and keys each come from a thread of their own.
 
 use std::io::{IsTerminal, stdout};
-use std::sync::mpsc::{self, Receiver, RecvTimeoutError};
+use std::mem::ManuallyDrop;
+use std::sync::mpsc::{self, RecvTimeoutError};
+use std::thread;
 use std::time::Duration;
 
 use anyhow::{Result, ensure};
@@ -16,7 +18,12 @@ use super::screen::Screen;
 use crate::output::line;
 use crate::signals::Interruption;
 
-const KEY_TIME: Duration = Duration::from_millis(50);
+const SIGNAL_TIME: Duration = Duration::from_millis(100);
+
+enum Input {
+    Overview(Result<Overview>),
+    Terminal(Event),
+}
 
 #[derive(Args)]
 #[command(
@@ -44,50 +51,51 @@ pub fn run(config: Config, Options { selection, interval }: Options) -> Result<(
     );
     let interruption = Interruption::catch()?;
     let mut surveyor = Surveyor::of_topics(Observer::start(config)?, pattern);
-    let ((sender, overviews), (_running, ended)) = (mpsc::sync_channel(1), mpsc::channel::<()>());
-    std::thread::spawn(move || {
-        while sender.send(surveyor.look()).is_ok()
-            && ended.recv_timeout(interval) == Err(RecvTimeoutError::Timeout)
-        {}
-    });
-    if format.json {
-        while !interruption.has_come() {
-            if let Ok(overview) = overviews.recv_timeout(KEY_TIME)
-                && !line(serde_json::to_string(&overview?)?)?
-            {
-                break;
-            }
+    let (sender, inputs) = mpsc::sync_channel(1);
+    let surveys = sender.clone();
+    thread::spawn(move || {
+        while surveys.send(Input::Overview(surveyor.look())).is_ok() {
+            thread::sleep(interval);
         }
+    });
+    let next = || loop {
+        match inputs.recv_timeout(SIGNAL_TIME) {
+            _ if interruption.has_come() => return None,
+            Err(RecvTimeoutError::Timeout) => {}
+            received => return received.ok(),
+        }
+    };
+    if format.json {
+        while let Some(Input::Overview(overview)) = next()
+            && line(serde_json::to_string(&overview?)?)?
+        {}
         return Ok(());
     }
-    let shown = show(&mut ratatui::try_init()?, &overviews, &interruption);
-    // It fails if the terminal has gone.
-    let _ = ratatui::try_restore();
+    // Dropping it would print to the terminal, and panic if that has gone.
+    let mut terminal = ManuallyDrop::new(ratatui::try_init()?);
+    // The read never returns once the terminal has gone.
+    thread::spawn(
+        move || while event::read().is_ok_and(|it| sender.send(Input::Terminal(it)).is_ok()) {},
+    );
+    let shown = show(&mut terminal, std::iter::from_fn(next));
+    let _ = terminal.show_cursor().and(ratatui::try_restore());
     shown
 }
 
-fn show(
-    terminal: &mut DefaultTerminal,
-    overviews: &Receiver<Result<Overview>>,
-    interruption: &Interruption,
-) -> Result<()> {
-    let (mut screen, mut has_changed) = (Screen::default(), true);
-    while !interruption.has_come() {
-        if let Ok(overview) = overviews.try_recv() {
-            screen.set(overview?);
-            has_changed = true;
-        }
-        if has_changed {
-            terminal.draw(|frame| screen.draw(frame))?;
-        }
-        has_changed = event::poll(KEY_TIME)?;
-        if has_changed && let Event::Key(key) = event::read()? {
-            match (key.code, key.modifiers) {
+fn show(terminal: &mut DefaultTerminal, inputs: impl Iterator<Item = Input>) -> Result<()> {
+    let mut screen = Screen::default();
+    terminal.draw(|frame| screen.draw(frame))?;
+    for input in inputs {
+        match input {
+            Input::Overview(overview) => screen.set(overview?),
+            Input::Terminal(Event::Key(key)) => match (key.code, key.modifiers) {
                 (KeyCode::Char('q') | KeyCode::Esc, _)
                 | (KeyCode::Char('c'), KeyModifiers::CONTROL) => break,
                 (code, _) => screen.press(code),
-            }
+            },
+            Input::Terminal(_) => {}
         }
+        terminal.draw(|frame| screen.draw(frame))?;
     }
     Ok(())
 }

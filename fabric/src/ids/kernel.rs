@@ -127,6 +127,14 @@ fn read_ids(
     entries(ids, IDS)?.into_iter().map(read).collect()
 }
 
+/// The kernel names the thread that made an id.
+fn process_of(thread: u32) -> Option<(u32, Name)> {
+    let read = |path| std::fs::read(path).ok().map(|it| String::from_utf8_lossy(&it).into_owned());
+    let status = read(format!("/proc/{thread}/status"))?;
+    let pid = status.lines().find_map(|line| line.strip_prefix("Tgid:")?.trim().parse().ok())?;
+    Some((pid, Name::lossy(read(format!("/proc/{pid}/comm"))?.trim_end())))
+}
+
 fn list() -> io::Result<Vec<IdReport>> {
     let socket = match Socket::new(libc::NETLINK_RDMA) {
         // The kernel has no RDMA, and so no ids.
@@ -147,8 +155,8 @@ fn list() -> io::Result<Vec<IdReport>> {
     for id in &mut all {
         let interface = interfaces.iter().find(|it| Some(it.ip()) == id.source.map(|at| at.ip()));
         id.interface = interface.map(|it| Name::lossy(&it.name));
-        if let Some(Ok(name)) = id.pid.map(|pid| std::fs::read(format!("/proc/{pid}/comm"))) {
-            id.program = Some(Name::lossy(String::from_utf8_lossy(&name).trim_end()));
+        if let Some((pid, program)) = id.pid.and_then(process_of) {
+            (id.pid, id.program) = (Some(pid), Some(program));
         }
     }
     Ok(all)

@@ -185,3 +185,22 @@ fn a_lost_publisher_stays_lost_while_only_its_multicast_is_heard() {
     assert!(matches!(evicted.try_recv(), Err(RecvError::PublisherLost(_))));
     assert!(evicted.try_recv().unwrap().is_none());
 }
+
+#[test]
+fn health_says_what_is_out_until_it_is_mended() {
+    use fabricast::report::Status::{Degraded, Down, Healthy};
+
+    let cluster = Cluster::start(1, 2, &Nic::default());
+    let statuses = || [0, 1].map(|node| cluster.brokers[node].health().status);
+    cluster.simulation.run_for(SECOND);
+    assert_eq!(statuses(), [Healthy; 2]);
+    cluster.hosts[1].set_port_up(false);
+    cluster.simulation.run_for(5 * SECOND);
+    assert_eq!((statuses(), cluster.brokers[1].health().is_ready()), ([Degraded, Down], false));
+    assert!(cluster.brokers[1].health().outages.iter().any(|it| it.lasted > 4 * SECOND));
+    cluster.hosts[1].set_port_up(true);
+    cluster.simulation.run_for(SECOND);
+    assert_eq!(statuses(), [Healthy; 2]);
+    let stats = cluster.brokers[0].stats();
+    assert!(stats.faults > 0 && stats.faults == stats.recoveries);
+}

@@ -171,6 +171,10 @@ fn messaging(rows: &mut Rows, readings: &Readings) {
         add(work, readings.figure(work, system, Rate), readings.figure(work, INLINE, Rate), 0.95);
     }
 
+    let [scraped, plain] =
+        ["fabricast-inline-scraped", INLINE].map(|it| readings.figure(SCRAPED, it, Rate));
+    add(SCRAPED, scraped, plain, 0.98);
+
     let trip = |systems: &[_]| readings.best("requests", systems, P50);
     add("request p50, to publish and subscribe", trip(OURS_REQUESTS), trip(OURS), 1.2);
     add("request p50", trip(OURS_REQUESTS), trip(&["nats-requests"]), 0.2);

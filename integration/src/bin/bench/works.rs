@@ -17,6 +17,7 @@ pub const OURS_REQUESTS: &[&str] = &["fabricast-inline-requests", "fabricast-req
 pub const OURS_BESIDE_LONG: &[&str] = &["fabricast-inline-long", "fabricast-typed-long"];
 pub const BESIDE_A_SKIPPER: [&str; 2] =
     ["one beside a stopped skipper", "two beside a stopped skipper"];
+pub const SCRAPED: &str = "one to one, 64 B, with metrics scraped";
 pub const AERON: &[&str] = &["aeron-unicast", "aeron-multicast"];
 pub const OTHER_PEERS: &[&str] = &["zenoh", "zeromq", "nats"];
 pub const FLOORS: &[&str] = &["bare-tcp", "bare-udp", "bare-multicast"];
@@ -123,6 +124,7 @@ fn messaging() -> Vec<Work> {
     let mut works = vec![
         work("requests", ping.clone(), &[OURS, OURS_REQUESTS, &["nats-requests"]]),
         work("beside a stalled topic", of(1024), &[&[INLINE, "fabricast-inline-stalled"]]),
+        work(SCRAPED, of(64), &[&[INLINE, "fabricast-inline-scraped"]]),
         work(
             "beside 256 MiB messages",
             Traffic { rate: Some(5000.0), ..ping },
