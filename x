@@ -10,6 +10,7 @@ usage() {
 ./x test          lints, each feature set, and every test
 ./x test ARGS     only `cargo test ARGS`, with the lab: ./x test --test delivery
 ./x bench [ARGS]  Fabricast beside its peers, in about 40 minutes; see --help
+./x fuzz TARGET [SECONDS]   feed a parser or a node arbitrary bytes, for 20 minutes
 ./x sim SEED      replay one run of the simulator, with all that happens
 ./x sim FIRST N   run N seeds
 
@@ -66,7 +67,7 @@ prepare_lab() {
 # The daemons are unpacked, not installed, because installing would start them.
 prepare_tools() {
   local folder=$target/tools packages=(opensm prometheus)
-  install ibsim-utils infiniband-diags libibumad3 tmux
+  install ibsim-utils infiniband-diags libibumad3 tcpdump tmux
   [ -x "$folder/usr/sbin/opensm" ] && [ -x "$folder/usr/bin/promtool" ] && [ -e "$folder/libraries" ] || {
     update_lists
     if apt-cache show promtool 2>/dev/null | grep -q .; then packages=(opensm promtool); fi
@@ -159,6 +160,17 @@ bench() {
   integration/isolate "$target/release/bench" "$@"
 }
 
+fuzz() {
+  local folder=$target/fuzz
+  [ $# -gt 0 ] || usage
+  install build-essential
+  [ -x "$target/tools/bin/cargo-fuzz" ] || cargo install --locked cargo-fuzz --root "$target/tools"
+  cargo run -q -p fabricast-integration --no-default-features --bin samples -- "$folder/corpus"
+  TARGET=$1 PATH=$PATH:$target/tools/bin cargo fuzz run --fuzz-dir integration/fuzz --target-dir "$folder" \
+    --sanitizer none --codegen-units 16 fuzz "$folder/corpus/$1" -- \
+    -max_total_time="${2:-1200}" -timeout=20 -artifact_prefix="$folder/$1-"
+}
+
 simulate() {
   install build-essential
   cargo run -q -p fabricast-integration --no-default-features --bin sim -- "$@"
@@ -167,6 +179,7 @@ simulate() {
 case ${1:-} in
   bench) shift; bench "$@" ;;
   demo) shift; demo "$@" ;;
+  fuzz) shift; fuzz "$@" ;;
   sim) shift; simulate "$@" ;;
   test) shift; run_tests "$@" ;;
   *) usage ;;

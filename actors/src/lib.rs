@@ -13,7 +13,7 @@ mod idle;
 mod owners;
 mod start;
 
-pub use engine::Engine;
+pub use engine::{Engine, Patience, Undelivered};
 pub use handoff::{
     Abandoned, Alarm, Draft, Feed, Hub, Inbox, Notice, OutOfMemory, Outbox, Progress, Run, Singles,
     Stopped, lock,

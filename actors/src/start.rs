@@ -3,6 +3,7 @@
 use std::rc::Rc;
 
 use fabricast_fabric::memory::{Paging, Pool};
+use fabricast_fabric::sealed::Keyring;
 use fabricast_fabric::{Clock, Error, Fabric, Result};
 use fabricast_wire::Settings;
 
@@ -22,10 +23,14 @@ pub enum Port {
 pub struct Setup {
     pub settings: Settings,
     pub fabric: Rc<dyn Fabric>,
+    /// What the fabric was sealed with, if it was.
+    pub keyring: Option<Keyring>,
     pub clock: Rc<dyn Clock>,
     pub port: Port,
     /// `None` fits the pool to what can be locked.
     pub pool_size: Option<usize>,
+    /// For the pool and the heap blocks beside it.
+    pub memory_limit: usize,
     pub paging: Paging,
     /// How the device actor runs the engine. `None` leaves that to the caller.
     pub pump: Option<Idle>,
@@ -38,10 +43,12 @@ pub fn pool_within(lockable: usize) -> usize {
 
 /// Starts a broker's actors on the current `LocalSet` or arbiter.
 pub fn start(setup: &Setup) -> Result<Engine> {
-    let fitting = DEFAULT_POOL.min(setup.fabric.lockable().map_or(usize::MAX, pool_within));
+    let fitting = DEFAULT_POOL
+        .min(setup.memory_limit / 4)
+        .min(setup.fabric.lockable().map_or(usize::MAX, pool_within));
     let mut size = setup.pool_size.unwrap_or(fitting);
     loop {
-        let pool = Pool::new(size, setup.paging)?;
+        let pool = Pool::within(setup.memory_limit, size, setup.paging)?;
         let mut setup = setup.clone();
         setup.settings.send_buffer = setup.settings.send_buffer.min(pool.size() / 4);
         let may_shrink = setup.pool_size.is_none() && size > Pool::MIN_SIZE;

@@ -2,16 +2,18 @@ use std::convert::identity;
 use std::fmt;
 use std::net::SocketAddr;
 use std::sync::Arc;
+use std::time::Duration;
 
+use fabricast_actors::Patience;
 use fabricast_wire::record::ALIGN;
 use fabricast_wire::{MAX_HANDLES, StreamId, Surveyed};
 
 use crate::blocking::block_on;
 use crate::runner::{self, Running};
 use crate::{
-    Config, Decode, Driver, Encode, Error, Events, Health, IdReport, Message, Name, NodeReport,
-    Pattern, Publisher, PublisherOptions, Replier, Requester, Responder, Section, Stats,
-    Subscriber, SubscriberOptions, Topic,
+    Config, Decode, Driver, Encode, Error, Events, Health, IdReport, Keys, Message, Name,
+    NodeReport, Pattern, Publisher, PublisherOptions, Replier, Requester, Responder, Section,
+    ShutdownError, Stats, Subscriber, SubscriberOptions, Topic,
 };
 
 /// One node of a cluster. Clones share it.
@@ -180,18 +182,31 @@ impl Broker {
             .ok_or(Error::Stopped)
     }
 
-    /// Closes every publisher, says goodbye to the cluster, and stops.
-    ///
-    /// It gives up on subscribers that take nothing for two seconds. They are told that the
-    /// publisher was lost. To wait for them, close each publisher first.
-    pub async fn shutdown(&self) {
-        self.0.hub.shut_down();
-        self.0.hub.stopped().await;
+    /// Replaces the keys of a broker that was started with some. Links that were made with a key that
+    /// has gone are made again, and no message is lost. A `key_file` is followed without this.
+    pub fn set_keys(&self, keys: Keys) -> Result<(), Error> {
+        self.0
+            .hub
+            .set_keys(keys)
+            .then_some(())
+            .ok_or(Error::Options("a broker that started with no key cannot take one"))
     }
 
-    /// Like [`shutdown`](Self::shutdown), but blocks the thread, unless that is the broker's own.
-    pub fn shutdown_blocking(&self) {
-        block_on(self.0.waiting, self.shutdown());
+    /// Closes every publisher, waits up to `timeout` for subscribers to get everything, says goodbye
+    /// to the cluster, and stops. The goodbye may take a second more.
+    ///
+    /// It fails with what it could not deliver. Those subscribers are told that the publisher was lost.
+    pub async fn shutdown(&self, timeout: Duration) -> Result<(), ShutdownError> {
+        self.0.hub.shut_down(Patience::InAll(timeout));
+        self.0.hub.stopped().await;
+        Some(self.0.hub.undelivered())
+            .filter(|it| !it.is_empty())
+            .map_or(Ok(()), |it| Err(ShutdownError::Undelivered(it)))
+    }
+
+    /// Like [`shutdown`](Self::shutdown), but blocks the thread.
+    pub fn shutdown_blocking(&self, timeout: Duration) -> Result<(), ShutdownError> {
+        block_on(self.0.waiting, self.shutdown(timeout)).ok_or(ShutdownError::WouldDeadlock)?
     }
 }
 

@@ -6,7 +6,7 @@ use std::task::{Context, Poll};
 use std::time::{Duration, Instant};
 use std::{fmt, thread};
 
-use fabricast_actors::{Engine, UNWAKEABLE};
+use fabricast_actors::{Engine, Patience, UNWAKEABLE};
 use fabricast_wire::Time;
 use tokio::runtime::{Builder, Handle, Runtime};
 use tokio::task::LocalSet;
@@ -40,6 +40,7 @@ const LONGEST_WAIT_FOR_A_LULL: Duration = Duration::from_micros(250);
 pub struct Driver {
     pub(crate) engine: Engine,
     idle: Idle,
+    patience: Patience,
     control_at: Time,
     /// Of the last turn, while control work is due.
     was_busy: bool,
@@ -59,7 +60,15 @@ impl Driver {
         let actors = LocalSet::new();
         let engine = actors.block_on(&runtime, async { start_engine() })?;
         let (control_at, idle) = (engine.last_turn(), config.idle);
-        Ok(Self { engine, idle, control_at, was_busy: false, actors, runtime })
+        Ok(Self {
+            engine,
+            idle,
+            patience: Patience::Idle(config.shutdown_timeout),
+            control_at,
+            was_busy: false,
+            actors,
+            runtime,
+        })
     }
 
     /// Sends what has been published and receives what has come, without waiting. True if there was
@@ -135,7 +144,7 @@ impl Driver {
 impl Drop for Driver {
     fn drop(&mut self) {
         if !thread::panicking() {
-            self.engine.hub.shut_down();
+            self.engine.hub.shut_down(self.patience);
             self.block_on(self.engine.hub.stopped());
         }
     }

@@ -3,7 +3,9 @@ use std::ops::Range;
 use fabricast_wire::MAX_HANDLES;
 use fabricast_wire::record::MAX_KEY;
 
-use crate::{ConfigError, FabricError, History, InvalidName, Mismatch, Name, Origin, Topic};
+use crate::{
+    ConfigError, FabricError, History, InvalidName, Mismatch, Name, Origin, Topic, Undelivered,
+};
 
 /// A broker, a publisher or a subscriber could not be made.
 #[derive(Debug, thiserror::Error)]
@@ -32,6 +34,12 @@ pub enum Error {
         "cannot serve metrics at {address}: {cause}; give `metrics_bind` another address or port"
     )]
     Metrics { address: std::net::SocketAddr, cause: std::io::Error },
+    #[error(
+        "any host that can reach {0} could read and publish; give the cluster a key (`fabricast keygen FILE`, \
+         then --key-file or FABRICAST_KEY_FILE), or say that the network is trusted (--trusted-network or \
+         FABRICAST_TRUSTED_NETWORK=true)"
+    )]
+    Unprotected(std::net::IpAddr),
     #[error("cannot pin the broker to core {0}; set `core` to one that this process may use")]
     Core(usize),
     #[error("`Broker::start_here` needs an actix arbiter; elsewhere use `Broker::start`")]
@@ -40,6 +48,28 @@ pub enum Error {
     InRuntime,
     #[error("the broker has stopped")]
     Stopped,
+}
+
+/// A broker's shutdown left something undone.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[non_exhaustive]
+pub enum ShutdownError {
+    /// The broker has stopped, and these may lack messages.
+    #[error("not all was delivered: {}", describe(.0))]
+    Undelivered(Vec<Undelivered>),
+    /// The shutdown has begun, but the broker's own thread cannot wait for it.
+    #[error("the broker's own thread cannot wait for its shutdown; use the async form")]
+    WouldDeadlock,
+}
+
+fn describe(undelivered: &[Undelivered]) -> String {
+    const SHOWN: usize = 10;
+    let nodes =
+        |it: &Undelivered| it.nodes.iter().map(|node| &**node).collect::<Vec<_>>().join(", ");
+    let first = undelivered.iter().take(SHOWN).map(|it| format!("{} to {}", it.topic, nodes(it)));
+    let more =
+        undelivered.get(SHOWN + 1..).map(|rest| format!("and {} more topics", rest.len() + 1));
+    first.chain(more).collect::<Vec<_>>().join("; ")
 }
 
 /// A publisher's operation failed. A message that gives one of these was not published.
@@ -61,7 +91,7 @@ pub enum PublishError {
     TooLarge { limit: usize },
     #[error("cannot serialize the message: {0}")]
     Serialize(String),
-    #[error("no memory is left for the message")]
+    #[error("no memory is left for the message; let subscribers read, or raise `memory_limit`")]
     OutOfMemory,
     #[error(transparent)]
     Mismatch(Box<Mismatch>),

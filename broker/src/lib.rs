@@ -46,18 +46,22 @@ mod sample;
 mod subscriber;
 #[cfg(feature = "testing")]
 pub mod testing;
+mod upkeep;
 
 pub use blocking::block_for;
 pub use broker::Broker;
-pub use config::{Config, ConfigBuilder, ConfigError, Fabric};
+pub use config::{Config, ConfigBuilder, ConfigError, Fabric, Layer, Setting};
 pub use driver::Driver;
-pub use error::{Error, Gap, InvalidMessage, PublishError, PublisherLost, RecvError, RequestError};
+pub use error::{
+    Error, Gap, InvalidMessage, PublishError, PublisherLost, RecvError, RequestError, ShutdownError,
+};
 pub use events::Events;
-pub use fabricast_actors::Idle;
+pub use fabricast_actors::{Idle, Undelivered};
 pub use fabricast_derive::Schema;
 pub use fabricast_fabric::Error as FabricError;
 pub use fabricast_fabric::ids::host_ids;
 pub use fabricast_fabric::notifications;
+pub use fabricast_fabric::sealed::{InvalidKeys, Keys};
 pub use fabricast_wire::report::{self, Health, IdReport, NodeReport, Section};
 pub use fabricast_wire::{
     Audience, Description, Difference, Event, Fault, History, InvalidName, Mismatch, Name, Origin,

@@ -32,9 +32,23 @@ impl Observer {
     }
 
     /// A report of each node, in the order of their names. One that is silent for a second is left
-    /// incomplete. The first call waits until the nodes have had time to meet the observer.
+    /// incomplete, and with the summary so is one that only the others know.
+    /// The first call waits until the nodes have had time to meet the observer.
     pub async fn survey(&self, sections: &[Section]) -> Result<Vec<NodeReport>, Error> {
-        self.ask(Surveyed::Others, sections).await
+        let mut reports = self.ask(Surveyed::Others, sections).await?;
+        // A node that froze before the observer came is known only to the others.
+        if let Some(witness) = reports.iter().find(|it| it.stats.peers >= reports.len() as u64) {
+            let heard_of =
+                self.ask(Surveyed::Named(witness.name.clone()), &[Section::Peers]).await?;
+            let unmet = heard_of
+                .into_iter()
+                .take(1)
+                .flat_map(|it| it.peers)
+                .filter(|peer| reports.iter().all(|it| it.address != peer.address));
+            reports.extend(unmet.map(NodeReport::of).collect::<Vec<_>>());
+            reports.sort_by(|a, b| a.name.cmp(&b.name));
+        }
+        Ok(reports)
     }
 
     /// Like [`survey`](Self::survey), but blocks the thread.

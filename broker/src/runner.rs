@@ -3,11 +3,13 @@
 use std::rc::Rc;
 use std::sync::{Arc, mpsc};
 use std::thread::{self, JoinHandle};
+use std::time::Duration;
 
-use fabricast_actors::{Engine, Hub};
-use fabricast_fabric::{self as fabric, Hints, SystemClock};
+use fabricast_actors::{Engine, Hub, Patience};
+use fabricast_fabric::sealed::Secret;
+use fabricast_fabric::{self as fabric, SystemClock};
 use fabricast_wire::NodeId;
-use rustix::thread::{CpuSet, sched_setaffinity};
+use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
 
 use crate::blocking::Waiting;
 use crate::{Config, Driver, Error, Fabric, Idle};
@@ -16,6 +18,7 @@ use crate::{Config, Driver, Error, Fabric, Idle};
 pub(crate) struct Running {
     pub hub: Arc<Hub>,
     pub waiting: Waiting,
+    patience: Patience,
     thread: Option<JoinHandle<()>>,
 }
 
@@ -23,13 +26,18 @@ impl Running {
     /// For an engine that runs on this thread.
     pub fn here(engine: &Engine, config: &Config) -> Self {
         let waiting = Waiting { idle: config.idle, brokers_thread: thread::current().id() };
-        Self { hub: engine.hub.clone(), waiting, thread: None }
+        Self {
+            hub: engine.hub.clone(),
+            waiting,
+            patience: Patience::Idle(config.shutdown_timeout),
+            thread: None,
+        }
     }
 }
 
 impl Drop for Running {
     fn drop(&mut self) {
-        self.hub.shut_down();
+        self.hub.shut_down(self.patience);
         if let Some(thread) =
             self.thread.take().filter(|_| thread::current().id() != self.waiting.brokers_thread)
         {
@@ -74,14 +82,19 @@ pub(crate) fn start_engine(
     pump: Option<Idle>,
     wrap: impl Wrap,
 ) -> Result<Engine, Error> {
+    if !config.address.is_loopback() && config.keys.is_none() && !config.trusted_network {
+        // A wrong address is the first thing to mend.
+        fabric::host::interface_of(config.address)?;
+        return Err(Error::Unprotected(config.address));
+    }
+    let cores = sched_getaffinity(None).ok();
     // Before the pinning, which its thread would inherit.
     #[cfg(feature = "prometheus")]
     let endpoint = config.metrics_bind.map(crate::metrics::Endpoint::open).transpose()?;
     // Before the pool, so that its memory is near the core.
     config.core.map_or(Ok(()), pin_to)?;
-    let sockets = || fabric::socket(config.address, config.multicast_port);
-    let verbs =
-        || fabric::verbs(config.address, if config.trap_hints { Hints::Ask } else { Hints::Spare });
+    let sockets = || fabric::socket(config.address, config.tuning);
+    let verbs = || fabric::verbs(config.address, config.tuning);
     let fabric = match config.fabric {
         Fabric::Socket => sockets()?,
         Fabric::Rdma => verbs()?,
@@ -97,9 +110,11 @@ pub(crate) fn start_engine(
             opened => opened?,
         },
     };
-    let setup = config.setup(random_node()?, wrap(fabric), Rc::new(SystemClock), pump);
+    let setup = config.setup(identity()?, wrap(fabric), Rc::new(SystemClock), pump);
     let engine = fabricast_actors::start(&setup)?;
     let hub = &engine.hub;
+    crate::upkeep::start(config, hub, cores)
+        .inspect_err(|_| hub.shut_down(Patience::InAll(Duration::ZERO)))?;
     #[cfg(feature = "prometheus")]
     endpoint.into_iter().for_each(|endpoint| endpoint.serve(hub.clone()));
     #[cfg(feature = "metrics")]
@@ -109,9 +124,9 @@ pub(crate) fn start_engine(
 }
 
 /// From the system, because a forked process would repeat a generator's numbers.
-pub(crate) fn random_node() -> Result<NodeId, Error> {
+pub(crate) fn identity() -> Result<(NodeId, Secret), Error> {
     let mut random = [0; 8];
     rustix::rand::getrandom(&mut random, rustix::rand::GetRandomFlags::empty())
         .map_err(|error| Error::Thread(error.into()))?;
-    Ok(NodeId(u64::from_ne_bytes(random).max(1)))
+    Ok((NodeId(u64::from_ne_bytes(random).max(1)), Secret::random().map_err(Error::Thread)?))
 }

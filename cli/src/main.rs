@@ -9,6 +9,7 @@ mod probe;
 mod progress;
 mod publish;
 mod request;
+mod setup;
 mod signals;
 mod subscribe;
 
@@ -17,7 +18,7 @@ use std::io::Write;
 use std::process::ExitCode;
 use std::thread::{self, JoinHandle};
 
-use anyhow::Result;
+use anyhow::{Result, anyhow};
 use clap::{Parser, Subcommand};
 use fabricast::{Broker, Config, Event};
 use tracing_subscriber::EnvFilter;
@@ -39,9 +40,12 @@ Examples:
   fabricast sub logs.web
   tail -f access.log | fabricast pub logs.web --wait-for 1
   fabricast tap 'logs.>'
-  fabricast --bind 10.0.0.5 sub logs.web     (to hear other hosts)
-  fabricast --bind 10.0.0.5 top
-  fabricast --bind 10.0.0.5 doctor --peer 10.0.0.6:7643
+  fabricast top
+
+Between hosts:
+  fabricast keygen cluster.key     (and copy it to each)
+  fabricast --bind eth0 --key-file cluster.key sub logs.web
+  fabricast --bind eth0 --key-file cluster.key doctor --peer 10.0.0.6
 
 Exit status: 0 on success, 1 on an error, 2 on bad usage, 3 after a gap,
 128 plus the number of a signal that cut the work short.";
@@ -58,6 +62,13 @@ enum Command {
     Request(request::Request),
     /// Answer each request with its own text, until a signal
     Reply(request::Reply),
+    /// Write a new cluster key to a file that only its owner can read
+    Keygen {
+        /// It must not exist yet
+        file: std::path::PathBuf,
+    },
+    /// Print every setting that is in effect, and where it came from
+    Config(output::Format),
     #[command(flatten)]
     Inspect(inspect::Command),
     /// Test multicast as the stock mckey does, but show events, rejoin, and count what is lost
@@ -102,6 +113,8 @@ fn run(Arguments { command, node }: Arguments) -> Result<ExitCode> {
         Command::Reply(options) => {
             with_broker(node.config().build()?, true, |it| request::reply(it, &options))
         }
+        Command::Keygen { file } => setup::keygen(&file).map(|()| ExitCode::SUCCESS),
+        Command::Config(format) => setup::config(node.config(), format).map(|()| ExitCode::SUCCESS),
         Command::Inspect(command) => inspect::run(command, node.config().build()?),
         Command::Mckey(options) => probe::mckey::run(&node.config().build()?, &options),
         Command::Rping(options) => {
@@ -116,15 +129,16 @@ fn with_broker(
     is_subscriber: bool,
     command: impl FnOnce(&Broker) -> Result<ExitCode>,
 ) -> Result<ExitCode> {
-    let caught = signals::catch()?;
+    let (caught, timeout) = (signals::catch()?, config.shutdown_timeout());
     let broker = Broker::start(config)?;
     let reporter = report_events(&broker, move |event| is_subscriber || event.is_trouble());
-    signals::say_goodbye_on(caught, broker.clone(), is_subscriber);
+    signals::say_goodbye_on(caught, (broker.clone(), timeout), is_subscriber);
     let outcome = command(&broker);
-    broker.shutdown_blocking();
-    // Only printing could have failed.
-    let _ = reporter.join();
-    outcome
+    signals::shut_down(&broker, timeout);
+    let is_shut_out = reporter.join().unwrap_or(false);
+    outcome.and_then(|status| {
+        if is_shut_out { Err(anyhow!("no node would have this one")) } else { Ok(status) }
+    })
 }
 
 /// Writes a line to standard error. Unlike `eprintln!` it does not panic if that is closed.
@@ -132,12 +146,21 @@ fn tell(line: impl Display) {
     let _ = std::io::stderr().write_all(format!("fabricast: {line}\n").as_bytes());
 }
 
+/// The thread ends with whether other nodes refused this one, and none took it.
 fn report_events(
     broker: &Broker,
     wanted: impl Fn(&Event) -> bool + Send + 'static,
-) -> JoinHandle<()> {
+) -> JoinHandle<bool> {
     let mut events = broker.events();
     thread::spawn(move || {
-        std::iter::from_fn(|| events.recv_blocking()).filter(wanted).for_each(tell)
+        let (mut was_refused, mut has_met) = (false, false);
+        while let Some(event) = events.recv_blocking() {
+            was_refused |= matches!(event, Event::OtherKey | Event::Refused { .. });
+            has_met |= matches!(event, Event::PeerJoined { .. });
+            if wanted(&event) {
+                tell(event);
+            }
+        }
+        was_refused && !has_met
     })
 }

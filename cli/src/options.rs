@@ -8,7 +8,7 @@ use fabricast::{Config, ConfigBuilder};
 #[derive(Args)]
 #[command(next_help_heading = "Node options (these win over FABRICAST_* variables and the file)")]
 pub struct Node {
-    /// A local IP address, with a port if it must be a certain one [default: 127.0.0.1]
+    /// A local IP address, subnet or interface, with a port if it must be a certain one [default: 127.0.0.1]
     #[arg(long, global = true, value_name = "ADDRESS")]
     bind: Option<String>,
     /// The back end; auto picks RDMA if the address has a device [default: auto]
@@ -23,6 +23,12 @@ pub struct Node {
     /// A node to dial, for where multicast does not reach; may be repeated
     #[arg(long, global = true, value_name = "HOST:PORT")]
     peer: Vec<String>,
+    /// The cluster's key, which `fabricast keygen` makes
+    #[arg(long, global = true, value_name = "FILE")]
+    key_file: Option<String>,
+    /// Leave loopback with no key; any host on the network can then read and publish
+    #[arg(long, global = true)]
+    trusted_network: bool,
     /// A TOML file of settings [default: $FABRICAST_CONFIG]
     #[arg(long, global = true, value_name = "FILE")]
     config: Option<PathBuf>,
@@ -35,6 +41,8 @@ impl Node {
             ("fabric", self.fabric),
             ("cluster", self.cluster),
             ("name", self.name),
+            ("key_file", self.key_file),
+            ("trusted_network", self.trusted_network.then(|| "true".into())),
         ];
         let given = flags.into_iter().filter_map(|(key, value)| Some((key, value?)));
         let builder =

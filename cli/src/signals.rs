@@ -2,7 +2,7 @@
 
 use std::process::{ExitCode, exit};
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, OnceLock};
+use std::sync::{Arc, Once, OnceLock};
 use std::thread;
 use std::time::Duration;
 
@@ -18,22 +18,30 @@ const LAST_WORDS: Duration = Duration::from_secs(2);
 static STATUS: OnceLock<u8> = OnceLock::new();
 static ENDS_BY_ITSELF: AtomicBool = AtomicBool::new(false);
 
-const ENDINGS: [i32; 3] = [SIGINT, SIGTERM, SIGHUP];
-
 pub fn catch() -> std::io::Result<Signals> {
-    Signals::new(ENDINGS)
+    Signals::new([SIGINT, SIGTERM, SIGHUP])
 }
 
-/// For a command that runs until a signal, and looks for one itself. A second ends the process.
+/// For a command that runs until a signal, and looks for one itself. If it is stuck, a
+/// second signal or a few seconds end the process.
 pub struct Interruption(Arc<AtomicBool>);
 
 impl Interruption {
     pub fn catch() -> std::io::Result<Self> {
         let flag = Arc::<AtomicBool>::default();
-        for signal in ENDINGS {
-            signal_hook::flag::register_conditional_shutdown(signal, 128 + signal, flag.clone())?;
-            signal_hook::flag::register(signal, flag.clone())?;
-        }
+        let (mut signals, raised) = (catch()?, flag.clone());
+        thread::spawn(move || {
+            let mut signals = signals.forever();
+            let status = 128 + signals.next().unwrap_or(0);
+            STATUS.get_or_init(|| status as u8);
+            raised.store(true, Ordering::Relaxed);
+            thread::spawn(move || {
+                thread::sleep(2 * LAST_WORDS);
+                exit(status)
+            });
+            signals.next();
+            exit(status);
+        });
         Ok(Self(flag))
     }
 
@@ -52,14 +60,24 @@ pub fn leave_the_end_to_us() {
     ENDS_BY_ITSELF.store(true, Ordering::Relaxed);
 }
 
+/// Says what was not delivered, once, whichever threads ask.
+pub fn shut_down(broker: &Broker, timeout: Duration) {
+    static DONE: Once = Once::new();
+    DONE.call_once(|| broker.shutdown_blocking(timeout).unwrap_or_else(tell));
+}
+
 /// Without a goodbye, peers would wait out their timeout. A second signal ends the process at once.
-pub fn say_goodbye_on(mut signals: Signals, broker: Broker, ends_by_itself: bool) {
+pub fn say_goodbye_on(
+    mut signals: Signals,
+    (broker, timeout): (Broker, Duration),
+    ends_by_itself: bool,
+) {
     thread::spawn(move || {
         let mut signals = signals.forever();
         let Some(signal) = signals.next() else { return };
         let status = i32::from(*STATUS.get_or_init(|| 128 + signal as u8));
         thread::spawn(move || {
-            broker.shutdown_blocking();
+            shut_down(&broker, timeout);
             if ends_by_itself || ENDS_BY_ITSELF.load(Ordering::Relaxed) {
                 thread::sleep(LAST_WORDS);
                 // Standard error may be stuck too.

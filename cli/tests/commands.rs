@@ -217,3 +217,38 @@ fn a_tap_shows_what_was_published_as_text() {
     );
     terminate(publisher);
 }
+
+#[test]
+fn keygen_makes_a_private_key_that_config_shows_by_its_fingerprint() {
+    use std::os::unix::fs::PermissionsExt;
+
+    let folder = tempfile::tempdir().unwrap();
+    let run = |arguments| {
+        fabricast("keygen", arguments)
+            .current_dir(&folder)
+            .env("FABRICAST_DSCP", "46")
+            .output()
+            .unwrap()
+    };
+    let (made, key) =
+        (run("keygen key"), || std::fs::read_to_string(folder.path().join("key")).unwrap());
+    let first = key();
+    assert_eq!(folder.path().join("key").metadata().unwrap().permissions().mode() & 0o777, 0o600);
+    assert_eq!(
+        (made.status.code(), run("keygen key").status.code(), key()),
+        (Some(0), Some(1), first)
+    );
+
+    std::fs::write(folder.path().join("f.toml"), "peer_timeout = '90s'\ndscp = 1").unwrap();
+    let shown = String::from_utf8(run("config --config f.toml --key-file key").stdout).unwrap();
+    let shown = shown.split_whitespace().collect::<Vec<_>>().join(" ");
+    let fingerprint = fabricast::Keys::parse(key()).unwrap().fingerprints().concat();
+    for row in [
+        "dscp 46 FABRICAST_DSCP",
+        "peer_timeout 1m 30s f.toml",
+        "send_buffer 4MiB default",
+        &format!("key_file key ({fingerprint}) flag"),
+    ] {
+        assert!(shown.contains(row), "{shown}");
+    }
+}

@@ -81,7 +81,7 @@ fn listings_print_as_tables_and_as_json() {
     );
     cluster.listing("ids --node feed", "peer reader 0 -");
     for (arguments, status, words) in [
-        ("ids --node fed", 1, "no node is named"),
+        ("ids --node fed", 1, "no node named"),
         ("top", 1, "needs a terminal"),
         ("topics a..b", 2, "each dot needs a word"),
         ("watch --lid 9-4", 2, "rising range"),

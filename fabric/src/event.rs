@@ -3,7 +3,7 @@
 use std::net::Ipv4Addr;
 
 use crate::Fault;
-use crate::memory::Bytes;
+use crate::memory::{Buffer, Bytes};
 
 /// Chosen by the owner of a resource, and returned with everything that concerns it.
 /// It is never a pointer, because events outlive resources.
@@ -47,12 +47,12 @@ pub enum EventKind {
 pub enum Completion {
     /// Datagrams of `stride` bytes each, of which the last may be shorter.
     Datagrams {
-        bytes: Bytes,
+        bytes: Buffer,
         stride: usize,
     },
     Packet {
         token: Token,
-        bytes: Bytes,
+        bytes: Buffer,
     },
     /// A signalled send finished, which frees `slots` places in its queue.
     Sent {

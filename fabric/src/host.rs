@@ -8,6 +8,11 @@ use fabricast_wire::Name;
 use crate::error::Doing;
 use crate::{Error, Result};
 
+/// An address may have a label, such as `eth0:1`.
+fn name_of(interface: &if_addrs::Interface) -> String {
+    interface.name.split(':').next().unwrap_or_default().into()
+}
+
 /// The name of the interface that has `address`.
 pub fn interface_of(address: IpAddr) -> Result<String> {
     let interfaces = if_addrs::get_if_addrs().doing("list this host's addresses")?;
@@ -16,7 +21,7 @@ pub fn interface_of(address: IpAddr) -> Result<String> {
         interface.ip() == address
             || (address.is_ipv4() && address.is_loopback() && interface.is_loopback())
     };
-    interfaces.iter().find(has_it).map(|interface| interface.name.clone()).ok_or_else(|| {
+    interfaces.iter().find(has_it).map(name_of).ok_or_else(|| {
         let local: Vec<_> = interfaces.iter().map(|each| each.ip().to_string()).collect();
         Error::NotLocal { address, local: local.join(", ") }
     })
@@ -96,8 +101,11 @@ pub fn ports() -> Vec<Port> {
                 .collect();
             interfaces.sort();
             interfaces.dedup();
-            let addresses =
-                local.iter().filter(|it| interfaces.contains(&it.name)).map(|it| it.ip()).collect();
+            let addresses = local
+                .iter()
+                .filter(|it| interfaces.contains(&name_of(it)))
+                .map(|it| it.ip())
+                .collect();
             let [state, link_layer] = ["state", "link_layer"]
                 .map(|file| Name::lossy(&last_word(port.join(file)).unwrap_or_default()));
             let gids = entries(port.join("gids"))

@@ -6,6 +6,9 @@
 mod clock;
 mod error;
 mod event;
+#[cfg(feature = "testing")]
+#[doc(hidden)]
+pub mod fuzzing;
 pub mod host;
 pub mod ids;
 mod interface;
@@ -16,11 +19,13 @@ pub mod notifications;
 mod os;
 #[cfg(feature = "testing")]
 mod saboteur;
+pub mod sealed;
 #[cfg(feature = "testing")]
 pub mod sim;
 #[cfg(any(feature = "rdma", feature = "rdma-dlopen", feature = "testing"))]
 mod sizes;
 mod socket;
+mod tuning;
 #[cfg(any(feature = "rdma", feature = "rdma-dlopen"))]
 mod verbs;
 
@@ -35,29 +40,23 @@ use host::interface_of;
 pub use interface::*;
 #[cfg(feature = "testing")]
 pub use saboteur::Saboteur;
+pub use tuning::Tuning;
 
 /// What the socket back end asks the kernel to buffer for multicast, each way.
 pub const SOCKET_BUFFER: usize = 4 << 20;
 
-/// UDP multicast on `multicast_port`, and TCP.
-pub fn socket(address: IpAddr, multicast_port: u16) -> Result<Rc<dyn Fabric>> {
+/// UDP multicast and TCP.
+pub fn socket(address: IpAddr, tuning: Tuning) -> Result<Rc<dyn Fabric>> {
     require_local(address)?;
-    Ok(Rc::new(socket::SocketFabric::new(address, multicast_port)))
-}
-
-/// Whether to ask an InfiniBand subnet's administrator for the traps that tell early of a fault.
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Hints {
-    Ask,
-    Spare,
+    Ok(Rc::new(socket::SocketFabric::new(address, tuning)))
 }
 
 /// RDMA verbs, on the device that has `address`.
 #[cfg_attr(not(any(feature = "rdma", feature = "rdma-dlopen")), expect(unused_variables))]
-pub fn verbs(address: IpAddr, hints: Hints) -> Result<Rc<dyn Fabric>> {
+pub fn verbs(address: IpAddr, tuning: Tuning) -> Result<Rc<dyn Fabric>> {
     require_local(address)?;
     #[cfg(any(feature = "rdma", feature = "rdma-dlopen"))]
-    return Ok(Rc::new(verbs::VerbsFabric::new(address, hints)?));
+    return Ok(Rc::new(verbs::VerbsFabric::new(address, tuning)?));
     #[cfg(not(any(feature = "rdma", feature = "rdma-dlopen")))]
     Err(Error::NoDevice {
         address,

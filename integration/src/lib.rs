@@ -2,6 +2,7 @@
 
 pub mod cost;
 pub mod flow;
+pub mod fuzz;
 pub mod lab;
 pub mod scenario;
 

@@ -50,11 +50,11 @@ fn promtool_accepts_the_endpoint_whatever_the_names() {
             .join(" ")
     };
     assert_eq!((status, &*series("fabricast_published_messages_total", r#"node="a""#)), (200, "2"));
-    assert_eq!(series("fabricast_topic_messages_total", r#"topic="t\"\\n""#), "2");
+    assert_eq!(series("fabricast_topic_messages_total", r#"topic="t\"\\n""#), "1 1");
     assert_eq!(series("fabricast_peer_linked", r#"peer="a\"} 1 \\""#), "1");
     assert_eq!(
         page.lines().filter(|it| it.starts_with("fabricast_topic_bytes_total")).count(),
-        999
+        1000
     );
 
     let mut promtool =

@@ -290,6 +290,8 @@ mod tests {
 
     #[test]
     fn only_variants_after_the_last_are_skipped() {
+        let kinds = crate::fuzzing::controls().into_iter().map(|it| u32::from(body(&it)[0]));
+        assert!(kinds.eq(0..VARIANTS));
         let last = body(&Control::Sounding { to: NodeId(1), is_full_size: true })[0];
         assert_eq!(u32::from(last) + 1, VARIANTS);
         assert_eq!(Control::read(&[last, 0]), Err(Malformed));

@@ -20,6 +20,13 @@ pub enum Event {
     PeerEvicted { node: Name },
     /// The node at an address in `peers` would not connect.
     Refused { address: SocketAddr, reason: Refusal },
+    /// A node of this cluster's name has another key, or one of the two has none. It is told at most
+    /// every ten minutes.
+    OtherKey,
+    /// The broker has taken up the keys with these fingerprints.
+    KeysChanged { fingerprints: Vec<String> },
+    /// The key file or a name in `peers` cannot be used now. The broker goes on as it was, and tries again.
+    Unreadable { what: Name, reason: Name },
     /// A publisher and a subscriber, one of them here, have different types.
     Mismatch(Mismatch),
     /// A node held a publisher here back for its `max_hold`, and is not waited for until it catches up.
@@ -41,6 +48,7 @@ impl Event {
             self,
             Self::PeerJoined { .. }
                 | Self::PeerLeft { .. }
+                | Self::KeysChanged { .. }
                 | Self::RouteChanged { route: Route::Multicast, .. }
         )
     }
@@ -53,6 +61,11 @@ impl fmt::Display for Event {
             Self::PeerLeft { node } => write!(f, "{node} left"),
             Self::PeerEvicted { node } => write!(f, "{node} stopped answering and was evicted"),
             Self::Refused { address, reason } => write!(f, "cannot join {address}: {reason}"),
+            Self::OtherKey => f.write_str(
+                "a node of this cluster has another key, or one of the two has none, so they refuse each other; give both the same `key_file`",
+            ),
+            Self::KeysChanged { fingerprints } => write!(f, "the keys are now {}", fingerprints.join(" and ")),
+            Self::Unreadable { what, reason } => write!(f, "cannot use {what} now: {reason}"),
             Self::Mismatch(mismatch) => mismatch.fmt(f),
             Self::Overtaken { node, topic } => {
                 write!(f, "{node} held {topic} back for too long, and may miss messages")
@@ -179,6 +192,12 @@ pub enum Fault {
     Panic,
     #[error("the subnet administrator's word that the port is gone")]
     PortGone,
+    #[error("a refusal of the key")]
+    KeyRefused,
+    #[error("the retirement of its key")]
+    KeyRetired,
+    #[error("a packet that was changed, replayed or forged")]
+    Forgery,
 }
 
 /// A node that subscribes to a publisher, or one member of a queue group. Taps are left out.

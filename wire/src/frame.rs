@@ -24,7 +24,12 @@ pub(crate) const PROBE: u8 = 2;
 /// On a link: the slice did not reach the node when it was new.
 pub(crate) const REPAIR: u8 = 4;
 
-pub(crate) fn cluster_hash(cluster: &Name) -> u64 {
+const MAGIC: [u8; 2] = *b"Fc";
+pub const SEALED_MAGIC: [u8; 2] = *b"Fs";
+/// Every datagram starts with this much, which has its magic first and its cluster last.
+pub const KIND: usize = size_of::<Kind>();
+
+pub fn cluster_hash(cluster: &Name) -> u64 {
     xxhash_rust::xxh3::xxh3_64(cluster.as_bytes())
 }
 
@@ -41,7 +46,6 @@ pub(crate) struct DatagramHeader {
 struct Kind {
     magic: [u8; 2],
     version: u8,
-    /// Zero. A sealed datagram will say so here, and carry its counter and tag at its end.
     flags: u8,
     cluster: U32,
 }
@@ -49,7 +53,7 @@ struct Kind {
 impl DatagramHeader {
     pub fn new(cluster: u64, sender: NodeId) -> Self {
         let kind =
-            Kind { magic: *b"Fc", version: VERSION, flags: 0, cluster: (cluster as u32).into() };
+            Kind { magic: MAGIC, version: VERSION, flags: 0, cluster: (cluster as u32).into() };
         Self { kind, sender: sender.0.into() }
     }
 
@@ -58,6 +62,15 @@ impl DatagramHeader {
     pub fn sender_of(&self, datagram: &[u8]) -> Option<NodeId> {
         let (header, _) = Self::ref_from_prefix(datagram).ok()?;
         (header.kind == self.kind).then(|| NodeId(header.sender.get()))
+    }
+
+    /// Whether it is of this cluster, and is sealed or else could not be opened. Only its kind is
+    /// passed on then.
+    pub fn has_other_key(&self, datagram: &[u8]) -> bool {
+        Kind::ref_from_prefix(datagram).is_ok_and(|(kind, rest)| {
+            kind.cluster == self.kind.cluster
+                && (kind.magic == SEALED_MAGIC || (kind.magic == MAGIC && rest.is_empty()))
+        })
     }
 }
 

@@ -1,13 +1,14 @@
 //! The private data of a connection request, and of its answer.
 
-use zerocopy::little_endian::U64;
+use zerocopy::little_endian::{U16, U64};
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout, Unaligned};
 
-use crate::frame::VERSION;
-use crate::{LinkId, NodeId};
+use crate::frame::{VERSION, cluster_hash};
+use crate::{LinkId, NodeId, Settings};
 
 const MAGIC: [u8; 4] = *b"Fcst";
 const OBSERVER: u8 = 1;
+const SEALED: u8 = 2;
 
 /// Why a node would not take a connection.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
@@ -27,12 +28,31 @@ pub enum Refusal {
     Full,
     #[error("it is shutting down")]
     Leaving,
+    #[error("it refused this node's key; give both nodes the same `key_file`")]
+    Key,
+    #[error("only one of the two has a key; give both nodes the same `key_file`")]
+    Sealing,
+    #[error("it has another `multicast_group`; give both nodes the same")]
+    MulticastGroup,
+    #[error("it has another `multicast_port`; give both nodes the same")]
+    MulticastPort,
 }
 
 impl Refusal {
     fn from_code(code: u8) -> Self {
         use Refusal::*;
-        let known = [Version, Cluster, Yourself, Replaced, Full, Leaving];
+        let known = [
+            Version,
+            Cluster,
+            Yourself,
+            Replaced,
+            Full,
+            Leaving,
+            Key,
+            Sealing,
+            MulticastGroup,
+            MulticastPort,
+        ];
         known.into_iter().find(|&refusal| refusal as u8 == code).unwrap_or(NotFabricast)
     }
 }
@@ -51,10 +71,12 @@ pub struct Greeting {
     expected: U64,
     /// The sender's number for this link.
     link: U64,
+    discovery_group: [u8; 4],
+    multicast_port: U16,
 }
 
 impl Greeting {
-    pub fn new(cluster: u64, node: NodeId) -> Self {
+    pub(crate) fn new(cluster: u64, node: NodeId) -> Self {
         Self {
             magic: MAGIC,
             oldest_version: VERSION,
@@ -65,11 +87,25 @@ impl Greeting {
             node: node.0.into(),
             expected: 0.into(),
             link: 0.into(),
+            discovery_group: [0; 4],
+            multicast_port: 0.into(),
         }
     }
 
-    pub fn observing(self, is_observer: bool) -> Self {
-        Self { flags: u8::from(is_observer) * OBSERVER, ..self }
+    pub fn of(settings: &Settings) -> Self {
+        Self {
+            flags: (u8::from(settings.is_observer) * OBSERVER)
+                | (u8::from(settings.is_sealed) * SEALED),
+            discovery_group: settings.discovery_group.octets(),
+            multicast_port: settings.multicast_port.into(),
+            ..Self::new(cluster_hash(&settings.cluster), settings.node)
+        }
+    }
+
+    /// The newest that both speak.
+    pub fn common_version(&self, theirs: &Self) -> Option<u8> {
+        let newest = self.newest_version.min(theirs.newest_version);
+        (newest >= self.oldest_version.max(theirs.oldest_version)).then_some(newest)
     }
 
     pub fn is_observer(&self) -> bool {
@@ -98,9 +134,7 @@ impl Greeting {
     /// Checks a peer's greeting against this one.
     pub fn check(&self, private_data: &[u8]) -> Result<Self, Refusal> {
         let theirs = Self::read(private_data).ok_or(Refusal::NotFabricast)?;
-        if theirs.oldest_version > self.newest_version
-            || theirs.newest_version < self.oldest_version
-        {
+        if self.common_version(&theirs).is_none() {
             Err(Refusal::Version)
         } else if theirs.cluster != self.cluster {
             Err(Refusal::Cluster)
@@ -108,6 +142,12 @@ impl Greeting {
             Err(Refusal::Replaced)
         } else if theirs.node == self.node {
             Err(Refusal::Yourself)
+        } else if (theirs.flags ^ self.flags) & SEALED != 0 {
+            Err(Refusal::Sealing)
+        } else if theirs.discovery_group != self.discovery_group {
+            Err(Refusal::MulticastGroup)
+        } else if theirs.multicast_port != self.multicast_port {
+            Err(Refusal::MulticastPort)
         } else {
             Ok(theirs)
         }
@@ -138,6 +178,15 @@ mod tests {
             (Greeting::new(2, NodeId(20)).to(None, LinkId(0)), Refusal::Cluster),
             (theirs.to(Some(NodeId(11)), LinkId(0)), Refusal::Replaced),
             (ours.to(None, LinkId(0)), Refusal::Yourself),
+            (Greeting { flags: SEALED, ..theirs }.to(None, LinkId(0)), Refusal::Sealing),
+            (
+                Greeting { discovery_group: [239; 4], ..theirs }.to(None, LinkId(0)),
+                Refusal::MulticastGroup,
+            ),
+            (
+                Greeting { multicast_port: 1.into(), ..theirs }.to(None, LinkId(0)),
+                Refusal::MulticastPort,
+            ),
         ] {
             assert_eq!(ours.check(&request).err(), Some(refusal));
             assert_eq!(Greeting::refusal_in(&ours.refusing(refusal)), Some(refusal));
@@ -150,5 +199,10 @@ mod tests {
         let request = [theirs.to(Some(NodeId(10)), LinkId(3)), vec![0; 16]].concat();
         let taken = Greeting::new(1, NodeId(10)).check(&request).unwrap();
         assert_eq!((taken.node(), taken.link()), (NodeId(20), LinkId(3)));
+        let between = Greeting { newest_version: VERSION + 2, ..Greeting::new(1, NodeId(10)) };
+        assert_eq!(
+            [between.common_version(&taken), taken.common_version(&between)],
+            [Some(VERSION + 2); 2]
+        );
     }
 }

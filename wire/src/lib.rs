@@ -9,6 +9,10 @@ mod control;
 mod directory;
 mod event;
 pub mod frame;
+#[cfg(any(test, feature = "testing"))]
+pub mod fuzzing;
+#[cfg(test)]
+mod golden;
 mod groups;
 mod handshake;
 mod id;

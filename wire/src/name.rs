@@ -168,6 +168,18 @@ impl Pattern {
         self.split('.').all(fits) && (self.ends_with('>') || words.next().is_none()) && !is_hidden
     }
 
+    /// Whether some topic matches both.
+    pub fn overlaps(&self, other: &Self) -> bool {
+        let (mut ours, mut theirs) = (self.split('.'), other.split('.'));
+        loop {
+            match (ours.next(), theirs.next()) {
+                (None, None) | (Some(">"), Some(_)) | (Some(_), Some(">")) => return true,
+                (Some(a), Some(b)) if a == b || a == "*" || b == "*" => {}
+                _ => return false,
+            }
+        }
+    }
+
     pub(crate) fn shape(&self) -> Shape {
         let mut shape = Shape { words: 0, stars: 0, has_tail: self.ends_with('>') };
         for word in self.split('.').filter(|word| *word != ">") {
@@ -236,6 +248,16 @@ mod tests {
             let found = topics.into_iter().filter(|it| pattern.matches(&Topic::new(it).unwrap()));
             assert!(found.eq(matched.split(' ')), "{pattern}");
         }
+    }
+
+    #[test]
+    fn patterns_overlap_if_a_topic_could_match_both() {
+        let overlaps =
+            |other| Pattern::new("a.*.c").unwrap().overlaps(&Pattern::new(other).unwrap());
+        assert_eq!(
+            ["*.b.*", "a.>", "a.b", "a.b.c.>", "b.>"].map(overlaps),
+            [true, true, false, false, false]
+        );
     }
 
     #[test]

@@ -1,7 +1,7 @@
 use std::net::{Ipv4Addr, SocketAddr};
 use std::time::Duration;
 
-use crate::{Name, NodeId, Topic};
+use crate::{Name, NodeId, Pattern, Topic};
 
 /// Publishers on one node, and likewise subscribers.
 pub const MAX_HANDLES: usize = 1 << 18;
@@ -30,12 +30,19 @@ pub struct Settings {
     pub cluster: Name,
     /// It only asks for reports. Other nodes take no notice of it.
     pub is_observer: bool,
+    pub is_sealed: bool,
     pub seeds: Vec<SocketAddr>,
     /// Topics use the `groups` addresses that follow it.
     pub discovery_group: Ipv4Addr,
     pub groups: u8,
+    /// A topic uses the group of the first that it matches, if any.
+    pub pinned_groups: Vec<(Pattern, Ipv4Addr)>,
+    /// Zero on a fabric that has none.
+    pub multicast_port: u16,
     pub routing: Routing,
     pub peer_timeout: Duration,
+    /// rdma_cm would wait 70 seconds for a silent host.
+    pub connect_timeout: Duration,
     pub max_message: usize,
     /// What one publisher's history may hold.
     pub max_history: usize,
@@ -55,6 +62,11 @@ impl Settings {
     }
 
     pub(crate) fn group_of(&self, topic: &Topic) -> Ipv4Addr {
+        if let Some((_, group)) =
+            self.pinned_groups.iter().find(|(pattern, _)| pattern.matches(topic))
+        {
+            return *group;
+        }
         let index = xxhash_rust::xxh3::xxh3_64(topic.as_bytes()) % u64::from(self.groups.max(1));
         Ipv4Addr::from_bits(self.discovery_group.to_bits().wrapping_add(1 + index as u32))
     }

@@ -26,10 +26,12 @@ impl State {
             match completion {
                 Completion::Packet { token, bytes } => {
                     if let Owner::Link(link) = token.into() {
-                        self.node.receive_packet(link, &bytes);
+                        self.node.receive_packet(link, &bytes.into_bytes());
                     }
                 }
-                Completion::Datagrams { bytes, stride } => self.receive_datagrams(&bytes, stride),
+                Completion::Datagrams { bytes, stride } => {
+                    self.receive_datagrams(&bytes.into_bytes(), stride)
+                }
                 Completion::Sent { token, slots } => self.free_slots(token.into(), slots),
                 Completion::Read { token, bytes, slots } => {
                     self.receive_read(token.into(), &bytes, slots);

@@ -8,6 +8,7 @@ mod publishers;
 mod reader;
 mod reports;
 mod resources;
+mod shutdown;
 mod subscribers;
 mod transfers;
 
@@ -26,6 +27,8 @@ use fabricast_wire::{Order, Output, Time};
 use memory::PoolMemory;
 use outlets::SendQueues;
 use publishers::Publishers;
+use shutdown::Phase;
+pub use shutdown::{Patience, Undelivered};
 use subscribers::Chutes;
 use tokio::sync::oneshot;
 use transfers::Transfers;
@@ -33,21 +36,10 @@ use transfers::Transfers;
 use crate::handoff::{Abandoned, Alarms, Bell, Command, Hub, lock};
 use crate::owners::{Owner, Signal};
 
-/// At shutdown, how long publishers may make no progress; then how long a goodbye may take.
-const LINGER: Duration = Duration::from_secs(2);
-const FAREWELL: Duration = Duration::from_secs(1);
 /// Heap blocks are given back after this many ticks with no traffic.
 const TICKS_TO_TRIM: u32 = 4;
 
 type Node = fabricast_wire::Node<PoolMemory, Chutes>;
-
-enum Phase {
-    Running,
-    Closing,
-    Lingering { until: Time },
-    Leaving { until: Time },
-    Stopped,
-}
 
 pub(crate) struct State {
     pub node: Node,
@@ -174,11 +166,7 @@ impl State {
     fn deadline(&self) -> Time {
         // What is still unposted after a turn waits for registered memory.
         let retry = self.queues.is_loaded().then(|| self.now + Duration::from_millis(1));
-        let phase = match self.phase {
-            Phase::Lingering { until } | Phase::Leaving { until } => Some(until),
-            Phase::Running | Phase::Closing | Phase::Stopped => None,
-        };
-        let timers = [retry, phase, self.publishers.deadline(self.now)];
+        let timers = [retry, self.phase.deadline(), self.publishers.deadline(self.now)];
         timers.into_iter().flatten().fold(self.node.deadline(), Ord::min)
     }
 
@@ -266,10 +254,8 @@ impl State {
                     self.node.unsubscribe(id);
                     self.node.subscribers.remove(id);
                 }
-                Command::Shutdown if matches!(self.phase, Phase::Running) => {
-                    self.phase = Phase::Closing
-                }
-                Command::Shutdown => {}
+                Command::Seeds(addresses) => self.node.set_seeds(&addresses),
+                Command::Shutdown(patience) => self.phase.ask(patience, self.now),
             }
         }
     }
@@ -299,9 +285,7 @@ impl State {
             Output::Released { stream, release } => {
                 self.quiet_ticks = 0;
                 self.publishers.release(stream, release);
-                if let Phase::Lingering { until } = &mut self.phase {
-                    *until = self.now + LINGER;
-                }
+                self.phase.note_progress(self.now);
             }
             Output::AudienceChanged { stream, roll } => self.set_audience(stream, roll),
             Output::HeldBack { stream, by } => self.publishers.update(stream, |it| it.held_by = by),
@@ -350,26 +334,5 @@ impl State {
         if self.quiet_ticks == TICKS_TO_TRIM {
             self.hub.pool.trim();
         }
-    }
-
-    /// True if it took a step.
-    #[cold]
-    fn advance_shutdown(&mut self) -> bool {
-        self.phase = match self.phase {
-            Phase::Closing => {
-                self.close_publishers();
-                Phase::Lingering { until: self.now + LINGER }
-            }
-            Phase::Lingering { until } if !self.node.has_streams() || until <= self.now => {
-                self.node.leave();
-                Phase::Leaving { until: self.now + FAREWELL }
-            }
-            Phase::Leaving { until } if self.node.is_gone() || until <= self.now => {
-                self.supervisor.do_send(Signal::Stop);
-                Phase::Stopped
-            }
-            _ => return false,
-        };
-        true
     }
 }

@@ -4,13 +4,16 @@ use std::time::Duration;
 
 use fabricast_fabric::Clock;
 use fabricast_fabric::memory::{Bytes, Warden};
-use fabricast_wire::{Release, Roll, StreamId, Table, Terms, Time, Topic, TypeTag, USUAL_QUEUE};
+use fabricast_wire::{
+    Audience, Name, Release, Roll, StreamId, Table, Terms, Time, Topic, TypeTag, USUAL_QUEUE,
+};
 
 use super::State;
 use crate::handoff::{Collector, Progress, Requests};
 
 /// A publisher that has had nothing for this many turns must ring, unless so few are watched.
 const QUIET_TURNS: u32 = 256;
+const END_RECORD: u64 = fabricast_wire::record::ALIGN as u64;
 const FEW: usize = 4;
 /// With more than this many, it must ring sooner in proportion, so that the looks stay bounded.
 const MANY: usize = 16;
@@ -32,6 +35,7 @@ type Written = (Bytes, u64);
 
 struct Publication {
     collector: Collector,
+    topic: Topic,
     quiet_turns: u32,
     watch: Watch,
     holding: bool,
@@ -97,6 +101,31 @@ impl Publishers {
         self.all.len() as u64
     }
 
+    pub fn streams(&self) -> Vec<StreamId> {
+        let mut streams: Vec<_> = self.all.keys().copied().collect();
+        streams.sort();
+        streams
+    }
+
+    /// The topic, and the nodes that may lack some of what was published on it.
+    pub fn lacking(&self, stream: StreamId, has_finished: bool) -> Option<(Topic, Vec<Name>)> {
+        let (Publication { collector, topic, collected, .. }, mut nodes) =
+            (self.all.get(&stream)?, Vec::new());
+        collector.update(|progress| {
+            nodes.extend(progress.passed_by(*collected));
+            // The record that ends the stream is no message.
+            let is_behind = |it: &&Audience| {
+                !has_finished
+                    && !it.skips
+                    && (it.queue.is_some() && it.behind > 0 || it.behind > END_RECORD)
+            };
+            nodes.extend(progress.audience.iter().filter(is_behind).map(|it| it.node.clone()));
+        });
+        nodes.sort();
+        nodes.dedup();
+        Some((topic.clone(), nodes))
+    }
+
     /// Before a sleep, those still watched are owed a last look.
     pub fn deadline(&self, now: Time) -> Option<Time> {
         (!self.watched.is_empty()).then(|| now + LAST_LOOK)
@@ -142,6 +171,7 @@ impl State {
             Default::default();
         let publication = Publication {
             collector,
+            topic: topic.clone(),
             quiet_turns,
             watch,
             holding,
@@ -216,9 +246,7 @@ impl State {
     }
 
     pub(super) fn close_publishers(&mut self) {
-        let mut streams: Vec<_> = self.publishers.all.keys().copied().collect();
-        streams.sort();
-        for stream in streams {
+        for stream in self.publishers.streams() {
             self.publishers.all.get(&stream).inspect(|it| it.collector.refuse_more());
             self.collect_all(stream, None);
             let collected = self.publishers.all.get(&stream).map(|it| it.collected);
@@ -236,6 +264,7 @@ impl State {
     }
 
     pub(super) fn finish_publisher(&mut self, stream: StreamId) {
+        self.note_undelivered(stream, true);
         self.publishers.update(stream, |progress| progress.finished = true);
         self.publishers.all.swap_remove(&stream);
     }

@@ -11,6 +11,7 @@ use fabricast_fabric::SharedClock;
 use fabricast_fabric::ids::IdTable;
 use fabricast_fabric::memory::{Pool, Warden};
 use fabricast_fabric::notifications::{Notification, RouteChange, announce};
+use fabricast_fabric::sealed::{Keyring, Keys};
 use fabricast_wire::report::{NodeReport, Section};
 use fabricast_wire::{
     Event, Interest, Settings, Source, Stats, StreamId, SubscriptionId, Surveyed, Terms, Time,
@@ -21,6 +22,7 @@ use tokio::sync::oneshot;
 use super::journal::Journal;
 use super::sync::{self, AtomicWaker};
 use super::{Chute, Collector, Inbox, Outbox, inbox, lock, outbox};
+use crate::{Patience, Undelivered};
 
 /// Events kept for a reader. One that falls further behind is told how many it missed.
 const EVENTS_KEPT: usize = 1024;
@@ -46,7 +48,8 @@ pub enum Command {
     Unsubscribe(SubscriptionId),
     Alarm(Time, Weak<AtomicWaker>),
     Survey(Surveyed, Vec<Section>, oneshot::Sender<Vec<NodeReport>>),
-    Shutdown,
+    Seeds(Vec<SocketAddr>),
+    Shutdown(Patience),
 }
 
 pub enum Bell {
@@ -75,8 +78,10 @@ pub struct Hub {
     pub fabric: &'static str,
     clock: SharedClock,
     pub(crate) address: Mutex<Option<SocketAddr>>,
+    keyring: Option<Keyring>,
     pub(super) id_table: IdTable,
     pub(crate) journal: Mutex<Journal>,
+    pub(crate) undelivered: Mutex<Vec<Undelivered>>,
     pub(super) gaps: AtomicU64,
     pub(super) messages_missed: AtomicU64,
     pub(crate) stats: Mutex<Stats>,
@@ -101,7 +106,7 @@ impl Hub {
     pub(crate) fn new(
         settings: Settings,
         pool: Pool,
-        (fabric, id_table): (&'static str, IdTable),
+        (fabric, id_table, keyring): (&'static str, IdTable, Option<Keyring>),
         clock: SharedClock,
     ) -> Arc<Self> {
         let (mut events, reader) = async_broadcast::broadcast(EVENTS_KEPT);
@@ -114,7 +119,9 @@ impl Hub {
             clock,
             address: Mutex::default(),
             id_table,
+            keyring,
             journal: Mutex::default(),
+            undelivered: Mutex::default(),
             gaps: 0.into(),
             messages_missed: 0.into(),
             stats: Mutex::default(),
@@ -152,9 +159,29 @@ impl Hub {
     }
 
     /// Closes every publisher, gives them time to finish, and says goodbye.
-    pub fn shut_down(&self) {
+    pub fn shut_down(&self, patience: Patience) {
         // If it has stopped, so much the better.
-        let _ = self.command(Command::Shutdown);
+        let _ = self.command(Command::Shutdown(patience));
+    }
+
+    /// By the shutdown.
+    pub fn undelivered(&self) -> Vec<Undelivered> {
+        lock(&self.undelivered).clone()
+    }
+
+    /// False if the broker was started with none.
+    pub fn set_keys(&self, keys: Keys) -> bool {
+        let fingerprints = keys.fingerprints();
+        if self.keyring.as_ref().is_some_and(|keyring| keyring.set(keys)) {
+            self.wake_engine();
+            self.report(Event::KeysChanged { fingerprints });
+        }
+        self.keyring.is_some()
+    }
+
+    pub fn set_seeds(&self, addresses: Vec<SocketAddr>) {
+        // A broker that has stopped dials nobody.
+        let _ = self.command(Command::Seeds(addresses));
     }
 
     pub fn now(&self) -> Time {
@@ -255,7 +282,7 @@ impl Hub {
         !self.has_mail()
     }
 
-    pub(crate) fn report(&self, event: Event) {
+    pub fn report(&self, event: Event) {
         lock(&self.journal).note(&event, self.now());
         if let Event::RouteChanged { node, group, route } = event.clone() {
             let broker = self.settings.name.clone();

@@ -24,6 +24,10 @@ fn hub() -> Arc<Hub> {
         name: Name::lossy("a"),
         cluster: Name::lossy("a"),
         is_observer: false,
+        is_sealed: false,
+        pinned_groups: Vec::new(),
+        multicast_port: 0,
+        connect_timeout: Default::default(),
         seeds: Vec::new(),
         discovery_group: Ipv4Addr::BROADCAST,
         groups: 1,
@@ -39,7 +43,7 @@ fn hub() -> Arc<Hub> {
     Hub::new(
         settings,
         Pool::new(0, Default::default()).unwrap(),
-        ("none", Default::default()),
+        ("none", Default::default(), None),
         Box::new(|| Time::ZERO),
     )
 }

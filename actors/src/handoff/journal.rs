@@ -34,8 +34,12 @@ impl Journal {
             Event::PeerJoined { node, .. } => self.nodes.push(node.clone()),
             Event::PeerLeft { node } | Event::PeerEvicted { node } => {
                 self.nodes.extract_if(.., |each| each == node).next();
-                self.forget(&Resource::Link(node.clone()));
-                self.evictions += u64::from(matches!(event, Event::PeerEvicted { .. }));
+                let is_evicted = matches!(event, Event::PeerEvicted { .. });
+                // One that could say goodbye is not the namesake whose link is out.
+                if is_evicted || !self.nodes.contains(node) {
+                    self.forget(&Resource::Link(node.clone()));
+                }
+                self.evictions += u64::from(is_evicted);
             }
             Event::Fault { resource, cause } => {
                 let recoveries = self.records.get(resource).map_or(0, |it| it.recoveries);

@@ -36,6 +36,13 @@ impl Progress {
         self.audience.iter().map(|node| node.subscribers).sum()
     }
 
+    /// The nodes that were evicted or overtaken without all before this offset.
+    pub fn passed_by(&self, offset: u64) -> impl Iterator<Item = Name> {
+        let evicted =
+            self.abandoned.iter().filter(move |it| it.received < offset).map(|it| &it.name);
+        evicted.chain(self.audience.iter().filter(|it| it.is_overtaken).map(|it| &it.node)).cloned()
+    }
+
     pub fn has_called(&self, roll_call: u32) -> bool {
         self.roll_calls.wrapping_sub(roll_call).cast_signed() >= 0
     }

@@ -68,7 +68,7 @@ impl SupervisorActor {
         let hub = Hub::new(
             setup.settings.clone(),
             pool,
-            (setup.fabric.name(), setup.fabric.ids()),
+            (setup.fabric.name(), setup.fabric.ids(), setup.keyring.clone()),
             setup.clock.shared(),
         );
         let engine = Engine::new(hub, setup.clock.clone(), ctx.address().recipient());

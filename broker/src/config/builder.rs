@@ -2,14 +2,15 @@
 
 use std::collections::BTreeMap;
 use std::fmt::Display;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use config::{Environment, File, FileFormat, Source, Value};
+use serde::Serialize;
 
-use super::keys::{KEYS, apply};
-use super::{Config, ConfigError, Fabric};
-use crate::{Idle, Routing};
+use super::settings::{RULES, Rule, reconcile};
+use super::{Config, ConfigError, Fabric, files};
+use crate::{Idle, Keys, Routing};
 
 const PREFIX: &str = "FABRICAST";
 /// The variable that names the file is no setting.
@@ -26,6 +27,7 @@ const FILE_KEY: &str = "config";
 pub struct ConfigBuilder {
     file: Option<PathBuf>,
     environment: bool,
+    keys: Option<Keys>,
     overrides: BTreeMap<String, String>,
 }
 
@@ -48,7 +50,7 @@ impl ConfigBuilder {
         self
     }
 
-    /// A local IP address, with a port if it must be a certain one.
+    /// A local IP address, a subnet that holds one, or an interface; with a port if it must be a certain one.
     pub fn bind(self, address: impl Display) -> Self {
         self.set("bind", address)
     }
@@ -74,6 +76,21 @@ impl ConfigBuilder {
         self.set("peers", format_args!("{earlier} {address}"))
     }
 
+    /// Reads the cluster's keys from this file, now and whenever it changes.
+    pub fn key_file(self, path: impl AsRef<Path>) -> Self {
+        self.set("key_file", path.as_ref().display())
+    }
+
+    /// Uses these keys in place of a file. See [`Broker::set_keys`](crate::Broker::set_keys).
+    pub fn keys(self, keys: Keys) -> Self {
+        Self { keys: Some(keys), ..self }
+    }
+
+    /// Lets a broker with no key leave loopback. Any host that can reach it can then read and publish.
+    pub fn trusted_network(self, is_trusted: bool) -> Self {
+        self.set("trusted_network", is_trusted)
+    }
+
     /// When publishers use multicast.
     pub fn route(self, routing: Routing) -> Self {
         self.set("route", format_args!("{routing:?}"))
@@ -87,6 +104,11 @@ impl ConfigBuilder {
     /// The bytes of message memory to register with the device.
     pub fn pool_size(self, bytes: usize) -> Self {
         self.set("pool_size", bytes)
+    }
+
+    /// The most memory that messages may take, the pool included.
+    pub fn memory_limit(self, bytes: usize) -> Self {
+        self.set("memory_limit", bytes)
     }
 
     /// The largest message that may be published or received.
@@ -136,54 +158,110 @@ impl ConfigBuilder {
 
     /// Reads the layers, and checks every key and value.
     pub fn build(self) -> Result<Config, ConfigError> {
-        let mut values = self.merge().map_err(|error| ConfigError(error.to_string()))?;
-        values.retain(|key, value| key != FILE_KEY || !is_variable(value));
-        if let Some((key, value)) = values.iter().find(|(key, _)| !KEYS.contains(&key.as_str())) {
-            let (place, known) = (place_of(key, value), KEYS.join(", "));
-            return Err(ConfigError(format!(
-                "unknown setting {key:?}{place}; the settings are {known}"
-            )));
+        self.read().map(|(config, _)| config).map_err(ConfigError)
+    }
+
+    /// Like [`build`](Self::build), but gives every setting that is in effect, and where it came from.
+    pub fn explain(self) -> Result<Vec<Setting>, ConfigError> {
+        let (config, mut layers) = self.read().map_err(ConfigError)?;
+        let setting = |rule: &Rule| Setting {
+            name: rule.name,
+            value: (rule.show)(&config),
+            from: layers.remove(rule.name).map_or(Layer::Default, |it| it.0),
+        };
+        Ok(RULES.iter().map(setting).collect())
+    }
+
+    fn read(self) -> Result<(Config, Values), String> {
+        let (keys, values) = (self.keys.clone(), self.merge()?);
+        if let Some((name, (layer, _))) =
+            values.iter().find(|it| RULES.iter().all(|rule| rule.name != it.0))
+        {
+            let known: Vec<_> = RULES.iter().map(|rule| rule.name).collect();
+            return Err(format!(
+                "unknown setting {name:?}{}; the settings are {}",
+                layer.place(),
+                known.join(", ")
+            ));
         }
         let mut config = Config::default();
-        // In the order of the list, because later keys are checked against earlier ones.
-        for (key, value) in KEYS.into_iter().filter_map(|key| Some((key, values.remove(key)?))) {
-            let place = place_of(key, &value);
-            let applied = text_of(value).and_then(|text| {
-                apply(&mut config, key, text.trim())
-                    .map_err(|reason| format!("{:?} {reason}", text.trim()))
+        for (rule, (layer, value)) in
+            RULES.iter().filter_map(|rule| Some((rule, values.get(rule.name)?)))
+        {
+            let applied = text_of(value.clone()).and_then(|text| match text.trim() {
+                // Or the error would print it.
+                text if Keys::parse(text).is_ok() && rule.name == "key_file" => {
+                    Err("it is a key, and not the path of a file".into())
+                }
+                text => {
+                    (rule.apply)(&mut config, text).map_err(|reason| format!("{text:?} {reason}"))
+                }
             });
-            applied.map_err(|reason| ConfigError(format!("bad `{key}`{place}: {reason}")))?;
+            applied.map_err(|reason| format!("bad `{}`{}: {reason}", rule.name, layer.place()))?;
         }
-        Ok(config)
+        if keys.is_some() {
+            (config.keys, config.key_file) = (keys, None);
+        }
+        reconcile(&mut config, |name| values.contains_key(name)).map(|()| (config, values))
     }
 
-    fn merge(self) -> Result<BTreeMap<String, Value>, config::ConfigError> {
-        let variables =
-            self.environment.then(|| Environment::with_prefix(PREFIX).ignore_empty(true));
-        let named = variables.iter().map(Source::collect).next().transpose()?;
-        let named =
-            named.and_then(|mut all| all.remove(FILE_KEY)).map(|path| path.to_string().into());
-        let mut layers = config::Config::builder();
+    fn merge(self) -> Result<Values, String> {
+        let environment = Environment::with_prefix(PREFIX).ignore_empty(true);
+        let variables = self.environment.then(|| environment.collect()).transpose();
+        let mut variables = variables.map_err(|error| error.to_string())?.unwrap_or_default();
+        let mut values = Values::new();
+        let named = variables.remove(FILE_KEY).map(|path| path.to_string().into());
         if let Some(path) = self.file.or(named) {
-            layers = layers.add_source(File::from(path).format(FileFormat::Toml));
+            let read = File::from_str(&files::read_text(&path)?, FileFormat::Toml).collect();
+            let read = read.map_err(|error| format!("{path:?}: {error}"))?.into_iter();
+            values.extend(read.map(|(name, value)| (name, (Layer::File(path.clone()), value))));
         }
-        layers = variables.into_iter().fold(layers, |layers, it| layers.add_source(it));
-        for (key, value) in self.overrides {
-            layers = layers.set_override(key, value)?;
-        }
-        Ok(layers.build()?.collect()?.into_iter().collect())
+        let variable = |name: &str| Layer::Variable(format!("{PREFIX}_{}", name.to_uppercase()));
+        values.extend(
+            variables.into_iter().map(|(name, value)| (name.clone(), (variable(&name), value))),
+        );
+        values.extend(
+            self.overrides.into_iter().map(|(name, value)| (name, (Layer::Program, value.into()))),
+        );
+        Ok(values)
     }
 }
 
-fn is_variable(value: &Value) -> bool {
-    value.origin() == Some("the environment")
+type Values = BTreeMap<String, (Layer, Value)>;
+
+/// One setting as it is in effect.
+#[derive(Clone, Debug, PartialEq, Serialize)]
+#[non_exhaustive]
+pub struct Setting {
+    /// Its key.
+    pub name: &'static str,
+    /// `None` if it is unset, or is left to the broker or the fabric.
+    pub value: Option<String>,
+    /// What set it.
+    pub from: Layer,
 }
 
-fn place_of(key: &str, value: &Value) -> String {
-    match value.origin() {
-        _ if is_variable(value) => format!(" in {PREFIX}_{}", key.to_uppercase().escape_debug()),
-        Some(file) => format!(" in {}", file.escape_debug()),
-        None => String::new(),
+/// Where a setting came from.
+#[derive(Clone, Debug, PartialEq, Serialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Layer {
+    /// Nothing set it.
+    Default,
+    /// This configuration file.
+    File(PathBuf),
+    /// This variable.
+    Variable(String),
+    /// The builder, and so for the command a flag.
+    Program,
+}
+
+impl Layer {
+    fn place(&self) -> String {
+        match self {
+            Self::File(path) => format!(" in {}", path.to_string_lossy().escape_debug()),
+            Self::Variable(name) => format!(" in {}", name.escape_debug()),
+            Self::Default | Self::Program => String::new(),
+        }
     }
 }
 

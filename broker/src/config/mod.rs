@@ -1,23 +1,29 @@
 //! Settings, in layers: defaults, a TOML file, `FABRICAST_*` variables, then what code sets.
 
+mod addresses;
 mod builder;
-mod keys;
+mod files;
+mod settings;
 
 use std::net::{IpAddr, Ipv4Addr, SocketAddr};
+use std::path::PathBuf;
 use std::rc::Rc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::Duration;
 
-pub use builder::ConfigBuilder;
+pub(crate) use addresses::Seed;
+pub use builder::{ConfigBuilder, Layer, Setting};
 use fabricast_actors::{Port, Setup};
-use fabricast_fabric::Clock;
 use fabricast_fabric::memory::Paging;
-use fabricast_wire::{NodeId, Settings};
+use fabricast_fabric::sealed::{Keyring, Secret, seal};
+use fabricast_fabric::{Clock, Tuning};
+use fabricast_wire::frame::cluster_hash;
+use fabricast_wire::{MAX_PEERS, NodeId, Settings};
+pub(crate) use files::read_keys;
 
-use crate::{Idle, Name, Routing};
+use crate::{Idle, Keys, Name, Pattern, Routing};
 
 const DEFAULT_PORT: u16 = 7643;
-const TOPIC_GROUPS: u8 = 16;
 
 /// Which back end to use.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -41,20 +47,27 @@ pub struct ConfigError(String);
 pub struct Config {
     pub(crate) address: IpAddr,
     pub(crate) fabric: Fabric,
-    pub(crate) multicast_port: u16,
+    pub(crate) tuning: Tuning,
+    pub(crate) keys: Option<Keys>,
+    pub(crate) key_file: Option<PathBuf>,
+    pub(crate) trusted_network: bool,
     pub(crate) idle: Idle,
     pub(crate) core: Option<usize>,
-    pub(crate) trap_hints: bool,
     pub(crate) metrics_bind: Option<SocketAddr>,
     is_observer: bool,
     paging: Paging,
     port: Port,
     cluster: Name,
     pub(crate) name: Option<Name>,
-    pub(crate) peers: Vec<SocketAddr>,
+    pub(crate) peers: Vec<Seed>,
     route: Routing,
     multicast_group: Ipv4Addr,
+    topic_groups: u8,
+    pinned_groups: Vec<(Pattern, Ipv4Addr)>,
     peer_timeout: Duration,
+    connect_timeout: Duration,
+    pub(crate) shutdown_timeout: Duration,
+    memory_limit: usize,
     pub(crate) pool_size: Option<usize>,
     send_buffer: usize,
     max_message_size: usize,
@@ -68,10 +81,12 @@ impl Default for Config {
         Self {
             address: Ipv4Addr::LOCALHOST.into(),
             fabric: Fabric::Auto,
-            multicast_port: 7644,
+            tuning: Tuning { trap_hints: true, ..Tuning::default() },
+            keys: None,
+            key_file: None,
+            trusted_network: false,
             idle: Idle::Adaptive,
             core: None,
-            trap_hints: true,
             metrics_bind: None,
             is_observer: false,
             paging: Paging::default(),
@@ -81,7 +96,12 @@ impl Default for Config {
             peers: Vec::new(),
             route: Routing::Auto,
             multicast_group: Ipv4Addr::new(239, 192, 76, 0),
+            topic_groups: 16,
+            pinned_groups: Vec::new(),
             peer_timeout: Duration::from_secs(10),
+            connect_timeout: Duration::from_secs(4),
+            shutdown_timeout: Duration::from_secs(2),
+            memory_limit: host_memory() / 2,
             pool_size: None,
             send_buffer: 4 << 20,
             max_message_size: 256 << 20,
@@ -117,9 +137,29 @@ impl Config {
         self.fabric
     }
 
-    /// The UDP port of all groups, on the socket back end.
-    pub fn multicast_port(&self) -> u16 {
-        self.multicast_port
+    /// How long a broker that is dropped waits for subscribers that take nothing.
+    pub fn shutdown_timeout(&self) -> Duration {
+        self.shutdown_timeout
+    }
+
+    /// The cluster's keys, if it has any.
+    pub fn keys(&self) -> Option<&Keys> {
+        self.keys.as_ref()
+    }
+
+    #[doc(hidden)]
+    pub fn tuning(&self) -> Tuning {
+        self.tuning
+    }
+
+    /// The addresses that `peers` have now.
+    pub(crate) fn seeds(&self) -> Vec<SocketAddr> {
+        self.peers
+            .iter()
+            .flat_map(|seed| seed.resolve(self.address))
+            .flatten()
+            .take(MAX_PEERS)
+            .collect()
     }
 
     pub(crate) fn for_observer(self) -> Self {
@@ -129,7 +169,7 @@ impl Config {
             name: Some(Name::lossy(&format!("observer-{}", default_name()))),
             idle: Idle::Sleep,
             core: None,
-            trap_hints: false,
+            tuning: Tuning { trap_hints: false, ..self.tuning },
             metrics_bind: None,
             paging: Paging::default(),
             pool_size: None,
@@ -137,29 +177,39 @@ impl Config {
         }
     }
 
+    /// `entropy` must be new for each broker.
     pub(crate) fn setup(
         &self,
-        node: NodeId,
+        (node, entropy): (NodeId, Secret),
         fabric: Rc<dyn fabricast_fabric::Fabric>,
         clock: Rc<dyn Clock>,
         pump: Option<Idle>,
     ) -> Setup {
+        let keyring = self.keys.clone().map(Keyring::new);
+        let fabric = match keyring.clone() {
+            Some(keyring) => seal(fabric, cluster_hash(&self.cluster) as u32, keyring, entropy),
+            None => fabric,
+        };
         let settings = Settings {
             node,
             name: self.name.clone().unwrap_or_else(default_name),
             cluster: self.cluster.clone(),
             is_observer: self.is_observer,
-            seeds: self.peers.clone(),
+            is_sealed: keyring.is_some(),
+            seeds: self.seeds(),
             discovery_group: self.multicast_group,
-            groups: TOPIC_GROUPS,
+            groups: self.topic_groups,
+            pinned_groups: self.pinned_groups.clone(),
+            multicast_port: if fabric.name() == "socket" { self.tuning.multicast_port } else { 0 },
+            connect_timeout: self.connect_timeout,
             routing: self.route,
             peer_timeout: self.peer_timeout,
             max_message: self.max_message_size,
             max_history: self.max_history_size,
             repair_rate: self.repair_rate.map(|rate| rate as f64),
             send_buffer: self.send_buffer,
-            receive_window: 8 << 20,
-            receive_budget: 64 << 20,
+            receive_window: (8 << 20).min(self.memory_limit / 16),
+            receive_budget: (64 << 20).min(self.memory_limit / 8),
         };
         Setup {
             settings,
@@ -167,10 +217,17 @@ impl Config {
             clock,
             port: self.port,
             pool_size: self.pool_size,
+            memory_limit: self.memory_limit,
+            keyring,
             paging: self.paging,
             pump,
         }
     }
+}
+
+fn host_memory() -> usize {
+    let system = rustix::system::sysinfo();
+    (system.totalram as usize).saturating_mul(system.mem_unit as usize) & !((2 << 20) - 1)
 }
 
 fn default_name() -> Name {

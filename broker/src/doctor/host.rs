@@ -51,6 +51,23 @@ pub fn examine(config: &Config, findings: &mut Findings) {
         }
         None => check_socket_buffers(findings),
     }
+    let fix = "run `fabricast keygen FILE`, and give every node that file as --key-file";
+    match &config.keys {
+        Some(keys) => findings.ok(Check::Key, keys.fingerprints().join(" and ")),
+        None if address.is_loopback() => {}
+        None if config.trusted_network => findings.add(
+            Warning,
+            Check::Key,
+            "there is none, so any host on the network can read and publish".into(),
+            fix,
+        ),
+        None => findings.add(
+            Failed,
+            Check::Key,
+            "there is none, so a broker would not start".into(),
+            format!("{fix}; or give --trusted-network"),
+        ),
+    }
 }
 
 fn find_port(config: &Config, findings: &mut Findings) -> Option<Port> {

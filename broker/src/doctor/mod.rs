@@ -22,6 +22,7 @@ pub enum Check {
     Gid,
     LockableMemory,
     SocketBuffers,
+    Key,
     Start,
     Mtu,
     Multicast,
@@ -90,8 +91,18 @@ pub fn examine(config: &Config) -> Vec<Finding> {
     match Observer::start(config.clone()) {
         Ok(observer) => {
             let datagram_size = host::try_multicast(&observer, &mut findings);
+            for (seed, reason) in
+                config.peers.iter().filter_map(|it| Some((it, it.resolve(config.address).err()?)))
+            {
+                findings.add(
+                    Verdict::Failed,
+                    Check::Link,
+                    format!("{seed} {reason}"),
+                    "check the name, and this host's resolver",
+                );
+            }
             let (mut events, mut seen) = (observer.events(), Vec::new());
-            for &address in &config.peers {
+            for address in config.seeds() {
                 let refusal = || {
                     seen.extend(std::iter::from_fn(|| events.try_recv()));
                     seen.iter().find_map(|event| match *event {

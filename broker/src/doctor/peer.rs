@@ -3,7 +3,7 @@
 use std::net::SocketAddr;
 use std::time::Duration;
 
-use super::Verdict::Failed;
+use super::Verdict::{Failed, Warning};
 use super::{Check, Findings};
 use crate::report::Heard;
 use crate::{NodeReport, Observer, Refusal, Section};
@@ -53,6 +53,15 @@ impl Visit<'_> {
                 Check::Mtu,
                 detail,
                 "give both interfaces the same MTU, with `ip link set DEVICE mtu SIZE`",
+            );
+        }
+        if self.datagram_size.and(theirs).is_none() {
+            let who = if theirs.is_none() { &peer.name } else { "this host" };
+            return findings.add(
+                Warning,
+                Check::Multicast,
+                format!("{who} can join no group, so links would serve"),
+                "run the doctor there, if multicast is wanted",
             );
         }
         let is_whole =

@@ -35,18 +35,24 @@ impl Page {
             self.gauges("peer_linked", "Whether there is a link to the peer", &["peer"])?;
         let round_trip =
             self.gauges("peer_round_trip_seconds", "Of the link's heartbeats", &["peer"])?;
-        for peer in &report.peers {
+        // Of namesakes, one with no link is the last, and stands.
+        let (sound, broken): (Vec<_>, Vec<_>) = report.peers.iter().partition(|it| it.has_link);
+        for peer in sound.into_iter().chain(broken) {
             linked.with_label_values(&[&*peer.name]).set(u8::from(peer.has_link).into());
             round_trip.with_label_values(&[&*peer.name]).set(peer.round_trip.as_secs_f64());
         }
         Ok(())
     }
 
-    /// Publishers of one topic are added up.
+    /// Each publisher has its own counters, since a sum would fall when one closed.
     fn add_topics(&self, mut publishers: Vec<PublisherReport>) -> Result<()> {
-        let messages = self.counters("topic_messages_total", "Messages published", &["topic"])?;
-        let bytes =
-            self.counters("topic_bytes_total", "Bytes of the records published", &["topic"])?;
+        let messages =
+            self.counters("topic_messages_total", "Messages published", &["topic", "stream"])?;
+        let bytes = self.counters(
+            "topic_bytes_total",
+            "Bytes of the records published",
+            &["topic", "stream"],
+        )?;
         let both = ["topic", "peer"];
         let lag =
             self.gauges("topic_lag_bytes", "Bytes that the peer has not acknowledged", &both)?;
@@ -58,8 +64,12 @@ impl Page {
         });
         publishers.truncate(MOST_SERIES);
         for publisher in &publishers {
-            messages.with_label_values(&[&*publisher.topic]).inc_by(publisher.messages);
-            bytes.with_label_values(&[&*publisher.topic]).inc_by(publisher.bytes);
+            messages
+                .with_label_values(&[&*publisher.topic, &publisher.stream.to_string()])
+                .inc_by(publisher.messages);
+            bytes
+                .with_label_values(&[&*publisher.topic, &publisher.stream.to_string()])
+                .inc_by(publisher.bytes);
         }
         let mut pairs: Vec<_> = publishers
             .iter()

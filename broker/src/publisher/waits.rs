@@ -186,11 +186,8 @@ impl<T: ?Sized> Publisher<T> {
         if progress.closed_at.is_some_and(|end| end < published) {
             return Err(PublishError::Stopped);
         }
-        let behind = progress.abandoned.extract_if(.., |node| node.received < published);
-        let mut nodes: Vec<_> = behind.map(|node| node.name).collect();
-        nodes.extend(
-            progress.audience.iter().filter(|it| it.is_overtaken).map(|it| it.node.clone()),
-        );
+        let nodes: Vec<_> = progress.passed_by(published).collect();
+        progress.abandoned.retain(|node| node.received >= published);
         if !nodes.is_empty() {
             return Err(PublishError::Undelivered {
                 topic: self.topic.clone(),

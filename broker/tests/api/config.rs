@@ -30,9 +30,19 @@ fn an_unknown_key_or_a_bad_value_is_named() {
         ("peers = ['192.0.2.1:7643']", "set `bind`"),
         ("name = \"a\\u001b[2J\"", "printable"),
         ("idle = 'busy'", "sleep, adaptive, spin"),
-        ("core = -1", "number of a core"),
+        ("core = -1", "`core`"),
         ("prefault = 'maybe'", "true, false"),
         ("cluster = ", "line 1"),
+        ("bind = 'nosuch0'", "127.0.0.1 on lo"),
+        ("bind = '203.0.113.0/24:1'", "holds no address of this host"),
+        ("key_file = '/nonexistent'", "cannot be read"),
+        ("dscp = 64", "from 0 to 63"),
+        ("pinned_groups = ['a.b']", "PATTERN=GROUP"),
+        ("pinned_groups = ['a.b=239.192.76.0']", "for discovery"),
+        ("topic_groups = 19\npinned_groups = ['a=239.1.1.1']", "lower `topic_groups`"),
+        ("pool_size = '4MiB'\nsend_buffer = '2MiB'", "a quarter of `pool_size`"),
+        ("memory_limit = '64MiB'\nmax_message_size = '33MiB'", "half of `memory_limit`"),
+        ("fabric = 'socket'\nservice_level = 3", "set `dscp`"),
     ] {
         let error = from_file(line.as_bytes()).unwrap_err();
         assert!(error.contains(words) && !error.contains('\u{1b}'), "{error}");
@@ -49,8 +59,51 @@ fn a_bad_address_or_port_or_a_missing_device_says_what_to_do() {
         ("multicast_port", "19998", "`multicast_port`"),
         ("fabric", "rdma", "no RDMA device"),
     ] {
-        let error =
-            Broker::start(Cluster::new().node("b").set(key, value).build().unwrap()).unwrap_err();
+        let error = Broker::start(
+            Cluster::new().node("b").trusted_network(true).set(key, value).build().unwrap(),
+        )
+        .unwrap_err();
         assert!(error.to_string().contains(words), "{error}");
     }
+}
+
+#[test]
+fn a_key_is_never_shown() {
+    let keys = fabricast::Keys::generate().unwrap();
+    let (secret, builder) = (keys.reveal(), Config::builder().keys(keys));
+    let misplaced = [
+        from_file(secret.as_bytes()),
+        from_file(format!("key_file = '{}'", secret.trim()).as_bytes()),
+    ];
+    assert!(misplaced.iter().all(Result::is_err));
+    assert!(
+        !format!("{builder:?} {:?} {misplaced:?}", builder.clone().build()).contains(&secret[..12])
+    );
+}
+
+#[test]
+fn a_peer_with_other_multicast_settings_is_refused_by_name() {
+    for (key, value) in [("multicast_port", "19997"), ("multicast_group", "239.7.7.0")] {
+        let cluster = Cluster::new();
+        let a = cluster.start("a");
+        let b = Broker::start(
+            cluster.node("b").set(key, value).peer(a.address().unwrap()).build().unwrap(),
+        )
+        .unwrap();
+        assert!(wait_for_event(&mut b.events(), Event::is_trouble).to_string().contains(key));
+    }
+}
+
+#[test]
+fn past_the_memory_limit_a_message_is_refused_and_the_stream_goes_on() {
+    let broker = Cluster::new().with("memory_limit", "64MiB").start("a");
+    let mut subscriber = broker.subscribe::<[u8]>("*").unwrap();
+    let [mut first, mut second] = ["a", "b"].map(|topic| broker.publisher::<[u8]>(topic).unwrap());
+    let message = vec![1; 30 << 20];
+    wait(first.publish(&message)).unwrap();
+    let held = wait(subscriber.recv()).unwrap();
+    assert!(wait(second.publish(&message)).unwrap_err().to_string().contains("`memory_limit`"));
+    drop((held, first));
+    wait_until(|| second.try_publish(&message).is_ok());
+    assert_eq!(wait(subscriber.recv()).unwrap().sequence(), 0);
 }

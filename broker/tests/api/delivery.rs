@@ -38,7 +38,7 @@ fn messages_from_nothing_to_16_mib_arrive_whole_by_each_route() {
             sizes.iter().for_each(|&size| wait(publisher.publish(&pattern(size))).unwrap());
         });
         wait(publisher.close()).unwrap();
-        a.shutdown_blocking();
+        a.shutdown_blocking(MINUTE).unwrap();
         assert_eq!(a.stats().bytes_sent_by_multicast > 16 << 20, route == "multicast");
     }
 }
@@ -102,7 +102,7 @@ fn a_subscriber_that_joins_under_load_misses_nothing_from_its_first_message_on()
             });
         }
     });
-    a.shutdown_blocking();
+    a.shutdown_blocking(MINUTE).unwrap();
     writer.join().unwrap();
 }
 
@@ -160,10 +160,11 @@ fn stray_datagrams_are_counted_and_dropped() {
 #[test]
 fn one_seed_is_enough_where_multicast_does_not_reach() {
     let cluster = Cluster::new();
-    let apart = |name, port| cluster.node(name).set("multicast_port", port);
-    let seed = Broker::start(apart("seed", 19_990).build().unwrap()).unwrap();
-    let [a, b] = [("a", 19_991), ("b", 19_992)].map(|(name, port)| {
-        Broker::start(apart(name, port).peer(seed.address().unwrap()).build().unwrap()).unwrap()
+    // The loopback interface has no route for IPv6 multicast.
+    let apart = |name| cluster.node(name).bind("[::1]:0");
+    let seed = Broker::start(apart("seed").build().unwrap()).unwrap();
+    let [a, b] = ["a", "b"].map(|name| {
+        Broker::start(apart(name).peer(seed.address().unwrap()).build().unwrap()).unwrap()
     });
     let mut subscriber = b.subscribe::<Quote>("quotes").unwrap();
     let mut publisher = a.publisher::<Quote>("quotes").unwrap();

@@ -82,7 +82,9 @@ fn a_publisher_that_gives_up_at_shutdown_is_reported_lost() {
     let mut publisher = broker.publisher::<[u8]>("slow").unwrap();
     wait(publisher.wait_for_subscribers(1)).unwrap();
     fill(&mut publisher);
-    broker.shutdown_blocking();
+    let _heard_by_nobody = broker.publisher::<[u8]>("other").unwrap();
+    let error = broker.shutdown_blocking(Duration::from_millis(500)).unwrap_err();
+    assert_eq!(error.to_string(), "not all was delivered: slow to b");
     assert!(matches!(wait(publisher.close()), Err(PublishError::Stopped)));
 
     let mut received = 0;

@@ -109,15 +109,22 @@ fn an_observer_sees_every_topic_and_who_holds_whom_back_and_is_not_noticed() {
 
 #[test]
 fn a_node_that_does_not_answer_is_left_incomplete() {
-    let cluster = Cluster::new();
-    let (_a, observer) = (cluster.start("a"), observe(&cluster));
+    let cluster = Cluster::new().with("peer_timeout", "5m");
+    let (a, observer) = (cluster.start("a"), observe(&cluster));
     let (_frozen, mut driver) = Broker::inline(cluster.node("frozen").build().unwrap()).unwrap();
-    wait_until(|| (driver.poll(), observer.nodes().len() == 2).1);
+    wait_until(|| (driver.poll(), observer.nodes().len() + a.nodes().len() == 3).1);
     let reports = wait(observer.survey(&[Section::Summary])).unwrap();
     assert_eq!(
         reports.iter().map(|it| (&*it.name, it.is_complete)).collect::<Vec<_>>(),
         [("a", true), ("frozen", false)]
     );
+    let late = observe(&cluster);
+    wait_until(|| {
+        wait(late.survey(&[Section::Summary]))
+            .unwrap()
+            .iter()
+            .any(|it| it.name == "frozen" && !it.is_complete)
+    });
 }
 
 #[test]

@@ -53,7 +53,7 @@ fn what_a_member_had_not_taken_when_it_left_goes_to_another_and_nothing_twice() 
         let mut taken: Vec<u32> =
             (0..100).map(|_| wait(leaving.recv()).unwrap().size.into()).collect();
         if shuts_down {
-            b.shutdown_blocking();
+            b.shutdown_blocking(MINUTE).unwrap();
             assert!(drain(&mut leaving).is_empty());
         }
         drop(leaving);

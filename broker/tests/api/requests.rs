@@ -38,7 +38,7 @@ async fn many_tasks_share_a_requester_and_each_gets_its_own_reply() {
         });
     }
     tasks.join_all().await;
-    brokers.iter().for_each(Broker::shutdown_blocking);
+    brokers.iter().for_each(|it| it.shutdown_blocking(MINUTE).unwrap());
 }
 
 #[test]
@@ -61,7 +61,7 @@ fn gathering_ends_with_the_last_responder_or_says_how_many_are_missing() {
     let mut replies = requester.gather_blocking(&quote(10), Duration::from_millis(100)).unwrap();
     let failure = std::iter::repeat_with(|| wait(replies.recv())).find_map(Result::err);
     assert!(matches!(failure, Some(RequestError::TimedOut { responders: 3, replies: ..3, .. })));
-    brokers.iter().for_each(Broker::shutdown_blocking);
+    brokers.iter().for_each(|it| it.shutdown_blocking(MINUTE).unwrap());
 }
 
 #[test]

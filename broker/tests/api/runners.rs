@@ -34,7 +34,7 @@ fn two_brokers_share_an_actix_arbiter_where_blocking_is_refused() {
         exchange(&a, &b).await;
         let blocked = a.subscribe::<Quote>("idle").unwrap().recv_blocking();
         assert!(matches!(blocked, Err(RecvError::WouldDeadlock)));
-        a.shutdown().await;
+        a.shutdown(MINUTE).await.unwrap();
     });
 }
 

@@ -70,8 +70,9 @@ pub fn run(role: Role, options: &Options, config: ConfigBuilder) -> Result<()> {
     // A cluster of its own keeps other servers on this host out of it.
     let cluster = format!("bench-{}", std::process::id());
     let config = if is_alone { config.cluster(&cluster).build()? } else { checked };
+    let timeout = config.shutdown_timeout();
     let mut node = Node::start(config, options.inline)?;
-    signals::say_goodbye_on(signals::catch()?, node.broker.clone(), false);
+    signals::say_goodbye_on(signals::catch()?, (node.broker.clone(), timeout), false);
     for index in (0..options.servers).filter(|_| is_alone) {
         local_servers.push(start_server(&cluster, index, options.inline)?);
     }

@@ -35,6 +35,6 @@ impl Node {
     /// Says goodbye, whoever else holds the broker.
     pub fn stop(mut self) {
         let broker = self.broker.clone();
-        self.wait(broker.shutdown());
+        self.wait(broker.shutdown(Duration::from_secs(2))).unwrap_or_else(crate::tell);
     }
 }

@@ -24,6 +24,8 @@ pub fn run(seat: &Seat, config: ConfigBuilder) -> Result<()> {
     };
     let config = if is("long") { config.core(beside::core_of(seat.plan.role)) } else { config };
     let config = if is("scraped") { config.metrics_bind(beside::scrape_metrics()) } else { config };
+    let config =
+        if is("keyed") { config.keys(fabricast::Keys::parse("1".repeat(64))?) } else { config };
     let mut node = Node::start(config.idle(idle).build()?, inline)?;
     let _stalled =
         is("stalled").then(|| beside::stalled_topic(&mut node, seat.plan.role)).transpose()?;

@@ -22,14 +22,14 @@ pub struct Options {
 
 pub fn run(options: &Options, config: ConfigBuilder) -> Result<()> {
     let config = config.build()?;
-    let longest = config.max_message_size();
+    let (longest, timeout) = (config.max_message_size(), config.shutdown_timeout());
     let mut node = Node::start(config, options.inline)?;
-    signals::say_goodbye_on(signals::catch()?, node.broker.clone(), true);
+    signals::say_goodbye_on(signals::catch()?, (node.broker.clone(), timeout), true);
     if options.tethered {
         let broker = node.broker.clone();
         std::thread::spawn(move || {
             std::io::stdin().lines().for_each(drop);
-            broker.shutdown_blocking();
+            signals::shut_down(&broker, timeout);
         });
     } else {
         tell(format_args!(

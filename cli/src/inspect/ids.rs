@@ -32,7 +32,7 @@ fn ask(observer: &Observer, name: &str) -> Result<Vec<IdReport>> {
     let reports = observer.survey_node_blocking(name, &[Section::Ids])?;
     match &observer.nodes()[..] {
         [] => bail!(NOBODY),
-        nodes => ensure!(!reports.is_empty(), "no node is named {name:?}; there are {nodes:?}"),
+        nodes => ensure!(!reports.is_empty(), "no node named {name:?} answered; {nodes:?} did"),
     }
     ensure!(reports.iter().all(|it| it.is_complete), "{name} did not answer");
     Ok(reports.into_iter().flat_map(|it| it.ids).collect())

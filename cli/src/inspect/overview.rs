@@ -11,8 +11,7 @@ use serde::Serialize;
 
 use crate::output::{or_dash, short};
 
-pub const NOBODY: &str =
-    "no node was found; give the --bind, --cluster and --peer that the nodes have";
+pub const NOBODY: &str = "no node answered; if any is running, give the --bind, --cluster and --peer that the nodes have";
 
 #[derive(Default, Serialize)]
 pub struct Overview {
@@ -212,9 +211,9 @@ impl Surveyor {
                 bytes_per_second,
             });
         }
-        // Whether two patterns overlap is not worked out, so one with a wildcard is always shown.
         let is_shown = |it: &SubscriberReport| {
-            !it.is_matched && Topic::new(&it.pattern).map_or(true, |it| is_chosen(&it))
+            !it.is_matched
+                && self.pattern.as_ref().is_none_or(|chosen| chosen.overlaps(&it.pattern))
         };
         let unmatched = report.subscribers.into_iter().filter(is_shown);
         overview

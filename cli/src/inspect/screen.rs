@@ -166,6 +166,10 @@ fn table<const N: usize>(
     widths: [Constraint; N],
     area: Rect,
 ) -> Table<'static> {
+    // On a narrow screen the last columns go, so that names can be read.
+    let kept = N.min(2 + usize::from(area.width.saturating_sub(24)) / 8);
+    let widths: [_; N] =
+        std::array::from_fn(|index| if index < kept { widths[index] } else { Length(0) });
     let columns = Layout::horizontal(widths).spacing(1).areas::<N>(area);
     let rows = rows.map(|(cells, is_trouble)| {
         let cells =

@@ -11,7 +11,7 @@ use clap::Args;
 use fabricast::Config;
 use fabricast::notifications::{self, Filter, Kind};
 use fabricast_fabric::{
-    Completion, EventKind, Fabric, Fault, Hints, Membership, Multicast, SendRequest, Token, host,
+    Completion, EventKind, Fabric, Fault, Membership, Multicast, SendRequest, Token, host,
 };
 use tokio::time::{Instant, sleep, timeout_at};
 
@@ -25,6 +25,7 @@ const STAMP: usize = 16;
 const MAX_SENDERS: usize = 1024;
 /// A subnet manager's query times out after three seconds.
 const JOIN_TIME: Duration = Duration::from_secs(5);
+const SILENCE: Duration = Duration::from_secs(10);
 const PAUSE: Duration = Duration::from_millis(50);
 const PROGRESS: Duration = Duration::from_secs(1);
 
@@ -59,9 +60,9 @@ pub struct Options {
     /// Before sending, for switches to learn of the group
     #[arg(long, value_name = "TIME", default_value = "3s", value_parser = humantime::parse_duration)]
     delay: Duration,
-    /// Once messages have come, count the rest as lost after this much silence
-    #[arg(long, value_name = "TIME", default_value = "10s", value_parser = humantime::parse_duration)]
-    timeout: Duration,
+    /// Count the rest as lost after this much silence [default: 10s, from the first message on]
+    #[arg(long, value_name = "TIME", value_parser = humantime::parse_duration)]
+    timeout: Option<Duration>,
 }
 
 #[derive(Default)]
@@ -81,11 +82,15 @@ impl Tally {
             datagram.strip_prefix(&MAGIC).and_then(<[u8]>::first_chunk::<12>).copied()
             && self.next_of_sender.len() < MAX_SENDERS
         {
-            let next = self.next_of_sender.entry(u32::from_le_bytes([a, b, c, d])).or_default();
-            // One that comes twice or out of order is not counted.
-            let Some(skipped) = u64::from_le_bytes(number).checked_sub(*next) else { return };
-            (self.lost, *next) =
-                (self.lost.saturating_add(skipped), (*next + skipped).saturating_add(1));
+            // What was sent before the join is no loss.
+            let number = u64::from_le_bytes(number);
+            let next =
+                self.next_of_sender.entry(u32::from_le_bytes([a, b, c, d])).or_insert(number);
+            // One that comes out of order was counted as lost.
+            self.lost = number
+                .checked_sub(*next)
+                .map_or(self.lost.saturating_sub(1), |skipped| self.lost.saturating_add(skipped));
+            *next = number.saturating_add(1).max(*next);
         }
         self.received += 1;
     }
@@ -134,8 +139,8 @@ pub fn run(config: &Config, options: &Options) -> Result<ExitCode> {
     };
     super::run(async {
         let fabric = match config.fabric() {
-            fabricast::Fabric::Socket => fabricast_fabric::socket(local, config.multicast_port())?,
-            _ => fabricast_fabric::verbs(local, Hints::Spare)?,
+            fabricast::Fabric::Socket => fabricast_fabric::socket(local, config.tuning())?,
+            _ => fabricast_fabric::verbs(local, config.tuning())?,
         };
         let kinds = [Kind::Cm, Kind::Port, Kind::Device].into_iter();
         let mut events =
@@ -150,7 +155,9 @@ pub fn run(config: &Config, options: &Options) -> Result<ExitCode> {
         test.run(&fabric).await
     })?;
     line(test.tally.summary(options.sends))?;
-    Ok(if test.tally.lost > 0 { AFTER_A_GAP.into() } else { ExitCode::SUCCESS })
+    let is_short = options.count > test.tally.sent + test.tally.received;
+    let status = crate::signals::status().filter(|_| is_short).unwrap_or(ExitCode::SUCCESS);
+    Ok(if test.tally.lost > 0 { AFTER_A_GAP.into() } else { status })
 }
 
 impl Test<'_> {
@@ -163,6 +170,7 @@ impl Test<'_> {
             "a message of {size} bytes does not fit the MTU; give -S at most {most}"
         );
         line(format_args!("joined {}", self.options.group))?;
+        self.tally.last_heard = self.options.timeout.map(|_| Instant::now());
         sleep(if self.options.sends { self.options.delay } else { Duration::ZERO }).await;
         loop {
             let fault = if self.options.sends {
@@ -217,8 +225,10 @@ impl Test<'_> {
     async fn step(&mut self, member: &mut Member, deadline: Instant) -> Result<Option<News>> {
         if self.progress_at + PROGRESS <= Instant::now() {
             self.progress_at = Instant::now();
-            if self.tally.sent + self.tally.received > 0 {
-                line(format_args!("so far: {}", self.tally.summary(self.options.sends)))?;
+            if self.tally.sent + self.tally.received > 0
+                && !line(format_args!("so far: {}", self.tally.summary(self.options.sends)))?
+            {
+                self.count = 0;
             }
         }
         Ok(timeout_at(deadline.min(self.progress_at + PROGRESS), member.station.next()).await.ok())
@@ -275,12 +285,11 @@ impl Test<'_> {
                     bytes.chunks(stride.max(1)).for_each(|datagram| self.tally.count(datagram));
                 }
                 None if self.options.count > 0
-                    && self
-                        .tally
-                        .last_heard
-                        .is_some_and(|at| at.elapsed() >= self.options.timeout) =>
+                    && self.tally.last_heard.is_some_and(|at| {
+                        at.elapsed() >= self.options.timeout.unwrap_or(SILENCE)
+                    }) =>
                 {
-                    self.tally.lost = self.count - self.tally.received;
+                    self.tally.lost = self.count.saturating_sub(self.tally.received);
                 }
                 _ => {}
             }

@@ -8,9 +8,7 @@ use anyhow::{Context, Result, anyhow, bail, ensure};
 use clap::{ArgGroup, Args};
 use fabricast::Config;
 use fabricast_fabric::memory::Bytes;
-use fabricast_fabric::{
-    Completion, EventKind, Fault, Hints, Link, RemoteBytes, Request, Token, host,
-};
+use fabricast_fabric::{Completion, EventKind, Fault, Link, RemoteBytes, Request, Token, host};
 
 use super::ping::{self, Greeting};
 use super::{News, Station};
@@ -79,7 +77,7 @@ pub fn run(config: &Config, options: &Options) -> Result<()> {
     };
     let (mut pings, start) = (0, Instant::now());
     super::run(async {
-        let mut station = Station::open(&fabricast_fabric::verbs(local, Hints::Spare)?)?;
+        let mut station = Station::open(&fabricast_fabric::verbs(local, config.tuning())?)?;
         match server {
             Some(server) => {
                 Talk::connect(&mut station, server).await?.ping(options, &mut pings).await
@@ -199,10 +197,10 @@ impl<'a> Talk<'a> {
     /// The next packet, or the result of a read. Each end waits for the other, so few sends are ever out.
     async fn receive(&mut self) -> Result<Bytes> {
         loop {
-            if let News::Done(Completion::Packet { bytes, .. } | Completion::Read { bytes, .. }) =
-                self.next().await?
-            {
-                return Ok(bytes);
+            match self.next().await? {
+                News::Done(Completion::Packet { bytes, .. }) => return Ok(bytes.into_bytes()),
+                News::Done(Completion::Read { bytes, .. }) => return Ok(bytes),
+                _ => {}
             }
         }
     }

@@ -62,7 +62,7 @@ fn main() -> Result<(), Box<dyn Error>> {
         trades.close().await?;
 
         println!("turnover of {TRADES} trades: {}", turnover.await?);
-        broker.shutdown().await;
+        broker.shutdown(std::time::Duration::from_secs(5)).await?;
         Ok(())
     })
 }

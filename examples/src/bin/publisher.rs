@@ -1,6 +1,7 @@
 //! Publishes typed quotes: `publisher [SUBSCRIBERS] [QUOTES]`.
 //!
-//! To reach other hosts, set `FABRICAST_BIND` to this host's address.
+//! To reach other hosts, set `FABRICAST_BIND` to this host's address, and `FABRICAST_KEY_FILE`
+//! to the cluster's key.
 
 use std::error::Error;
 use std::time::Instant;

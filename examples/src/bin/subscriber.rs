@@ -1,6 +1,7 @@
 //! Receives typed quotes: `subscriber [QUOTES]`.
 //!
-//! To hear other hosts, set `FABRICAST_BIND` to this host's address.
+//! To hear other hosts, set `FABRICAST_BIND` to this host's address, and `FABRICAST_KEY_FILE`
+//! to the cluster's key.
 
 use std::error::Error;
 

@@ -36,7 +36,8 @@ const PORT_SPACE: u16 = 32;
 const SOURCE: u16 = 33;
 const DESTINATION: u16 = 34;
 
-struct Attributes<'a>(Vec<(u16, &'a [u8])>);
+#[derive(Default)]
+pub struct Attributes<'a>(Vec<(u16, &'a [u8])>);
 
 impl<'a> Attributes<'a> {
     fn of(bytes: &'a [u8]) -> io::Result<Self> {
@@ -101,7 +102,7 @@ fn entries(messages: &[DefaultMessage], table: u16) -> io::Result<Vec<Attributes
     Ok(entries)
 }
 
-fn read_ids(
+pub fn read_ids(
     device: &Attributes<'_>,
     ids: &[DefaultMessage],
     queue_pairs: &[DefaultMessage],

@@ -1,6 +1,6 @@
 //! Tables of ids: a back end's own, and the kernel's.
 
-mod kernel;
+pub(crate) mod kernel;
 
 use std::net::IpAddr;
 use std::sync::Arc;

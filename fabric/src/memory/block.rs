@@ -15,7 +15,7 @@ use crossbeam_utils::CachePadded;
 use fabricast_wire::Payload;
 use memmap2::MmapRaw;
 
-use super::pool::Shelf;
+use super::pool::{Charge, Shelf};
 
 const ALIGN: usize = 16;
 
@@ -32,8 +32,8 @@ pub(super) struct Storage {
 
 enum Backing {
     Region { _mapping: Arc<MmapRaw> },
-    Heap(Layout),
-    Mapped { _mapping: MmapRaw },
+    Heap { layout: Layout, _charge: Charge },
+    Mapped { _mapping: MmapRaw, _charge: Charge },
 }
 
 // SAFETY: `start` points to memory that this value alone owns, and views guard all access.
@@ -62,17 +62,17 @@ impl Storage {
     }
 
     /// Pages cost nothing until they are written.
-    pub fn on_heap(len: usize, home: Weak<Shelf>) -> Option<Box<Self>> {
+    pub fn on_heap(len: usize, _charge: Charge, home: Weak<Shelf>) -> Option<Box<Self>> {
         let layout = Layout::from_size_align(len.max(1), ALIGN).ok()?;
         // SAFETY: the layout is not empty.
         let start = NonNull::new(unsafe { alloc::alloc_zeroed(layout) })?;
-        Some(Self::new(start, len, Backing::Heap(layout), home))
+        Some(Self::new(start, len, Backing::Heap { layout, _charge }, home))
     }
 
     /// All of an anonymous mapping.
-    pub fn mapped(mapping: MmapRaw, home: Weak<Shelf>) -> Option<Box<Self>> {
+    pub fn mapped(mapping: MmapRaw, _charge: Charge, home: Weak<Shelf>) -> Option<Box<Self>> {
         let (start, len) = (NonNull::new(mapping.as_mut_ptr())?, mapping.len());
-        Some(Self::new(start, len, Backing::Mapped { _mapping: mapping }, home))
+        Some(Self::new(start, len, Backing::Mapped { _mapping: mapping, _charge }, home))
     }
 
     pub fn lend(mut self: Box<Self>) -> Block {
@@ -83,7 +83,7 @@ impl Storage {
 
 impl Drop for Storage {
     fn drop(&mut self) {
-        if let Backing::Heap(layout) = self.backing {
+        if let Backing::Heap { layout, .. } = self.backing {
             // SAFETY: `on_heap` allocated this with the same layout, and no view is left.
             unsafe { alloc::dealloc(self.start.as_ptr(), layout) }
         }
@@ -240,6 +240,18 @@ impl Buffer {
     #[inline]
     pub fn freeze(self, range: Range<usize>) -> Bytes {
         self.0.narrow(range)
+    }
+
+    /// Keeps only `range`.
+    #[inline]
+    pub fn narrow(self, range: Range<usize>) -> Self {
+        Self(self.0.narrow(range))
+    }
+
+    /// Ends writing.
+    #[inline]
+    pub fn into_bytes(self) -> Bytes {
+        self.0
     }
 
     pub fn is_registered(&self) -> bool {

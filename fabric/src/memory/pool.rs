@@ -1,7 +1,7 @@
 //! Where blocks come from.
 
 use std::ops::Range;
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 use std::sync::{Arc, OnceLock};
 
 use crossbeam_queue::ArrayQueue;
@@ -41,6 +41,15 @@ impl Shelf {
     }
 }
 
+/// Bytes of heap blocks that count against a pool's limit, until this is dropped.
+pub(super) struct Charge(Arc<AtomicUsize>, usize);
+
+impl Drop for Charge {
+    fn drop(&mut self) {
+        self.0.fetch_add(self.1, Ordering::Relaxed);
+    }
+}
+
 /// One region of fixed size, for a device to register, and heap blocks for what does not fit.
 #[derive(Clone)]
 pub struct Pool(Arc<Shelves>);
@@ -53,6 +62,8 @@ struct Shelves {
     /// Mapping and unmapping a long block would stall the broker for milliseconds each time.
     long: Arc<Shelf>,
     has_lent_long: AtomicBool,
+    /// What new heap blocks may take.
+    heap_left: Arc<AtomicUsize>,
 }
 
 impl Pool {
@@ -60,6 +71,11 @@ impl Pool {
 
     /// `size` is rounded down to whole blocks.
     pub fn new(size: usize, paging: Paging) -> Result<Self> {
+        Self::within(usize::MAX, size, paging)
+    }
+
+    /// The region and all heap blocks together take no more than `limit`.
+    pub fn within(limit: usize, size: usize, paging: Paging) -> Result<Self> {
         let size = size.max(Self::MIN_SIZE);
         let block_size = (size / 256).next_power_of_two().clamp(64 << 10, 256 << 10);
         let blocks = size / block_size;
@@ -71,7 +87,16 @@ impl Pool {
             .for_each(|storage| registered.put(storage));
         let addresses = start..start + blocks * block_size;
         let ((heap, has_lent_long), long) = (Default::default(), Shelf::new(1));
-        Ok(Self(Arc::new(Shelves { addresses, block_size, registered, heap, long, has_lent_long })))
+        let heap_left = Arc::new(limit.saturating_sub(size).into());
+        Ok(Self(Arc::new(Shelves {
+            addresses,
+            block_size,
+            registered,
+            heap,
+            long,
+            has_lent_long,
+            heap_left,
+        })))
     }
 
     /// Where the registered region lies.
@@ -115,14 +140,17 @@ impl Pool {
         spare.then(|| self.registered()).flatten().or_else(|| self.heap(len))
     }
 
-    /// An unregistered block of at least `len` bytes, unless the system is out of memory.
+    /// An unregistered block of at least `len` bytes, unless that would pass the limit.
     pub fn heap(&self, len: usize) -> Option<Block> {
         let size = len.max(SMALLEST_HEAP_BLOCK).checked_next_power_of_two()?;
         let Some(class) = self.0.heap.get((size / SMALLEST_HEAP_BLOCK).ilog2() as usize) else {
             return self.long(len);
         };
         let shelf = class.get_or_init(|| Shelf::new((KEPT_PER_CLASS / size).clamp(1, 256)));
-        shelf.take().or_else(|| Storage::on_heap(size, Arc::downgrade(shelf))).map(Storage::lend)
+        shelf
+            .take()
+            .or_else(|| Storage::on_heap(size, self.charge(size)?, Arc::downgrade(shelf)))
+            .map(Storage::lend)
     }
 
     #[cold]
@@ -130,9 +158,29 @@ impl Pool {
         self.0.has_lent_long.store(true, Ordering::Relaxed);
         let (shelf, most) = (&self.0.long, len + len / 16);
         let kept = std::iter::from_fn(|| shelf.take()).find(|it| (len..=most).contains(&it.len));
-        let new =
-            || Storage::mapped(map_transparent(len + len / 32).ok()?.into(), Arc::downgrade(shelf));
+        let size = len + len / 32;
+        let new = || {
+            let charge = self.charge(size)?;
+            Storage::mapped(map_transparent(size).ok()?.into(), charge, Arc::downgrade(shelf))
+        };
         kept.or_else(new).map(Storage::lend)
+    }
+
+    /// At the limit, blocks that nobody uses make room.
+    #[cold]
+    fn charge(&self, len: usize) -> Option<Charge> {
+        let take = || {
+            self.0
+                .heap_left
+                .fetch_update(Ordering::Relaxed, Ordering::Relaxed, |left| left.checked_sub(len))
+                .ok()
+        };
+        let make_room = || {
+            self.trim();
+            while self.0.long.take().is_some() {}
+            take()
+        };
+        take().or_else(make_room).map(|_| Charge(self.0.heap_left.clone(), len))
     }
 
     /// Gives the long blocks that nobody uses back, if none was lent since the last call.
@@ -217,6 +265,19 @@ mod tests {
         let buffers: Vec<_> = buffers.collect();
         assert_eq!(buffers.iter().filter(|buffer| buffer.is_registered()).count(), 14);
         assert!(pool.registered().is_some());
+    }
+
+    #[test]
+    fn heap_blocks_stop_at_the_limit_and_unused_ones_make_room() {
+        let pool = Pool::within(40 << 20, Pool::MIN_SIZE, Default::default()).unwrap();
+        let blocks: Vec<_> = std::iter::from_fn(|| pool.heap(1 << 20)).take(100).collect();
+        assert!(blocks.len() == 39 && pool.heap(1).is_none());
+        drop(blocks);
+        assert!(
+            pool.heap(40 << 20).is_none()
+                && pool.heap(37 << 20).is_some()
+                && pool.heap(16 << 20).is_some()
+        );
     }
 
     #[test]

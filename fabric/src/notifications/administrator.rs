@@ -13,7 +13,10 @@ use super::{CHANGED, Kind, Notification, Source, Trap, announce, board};
 /// How soon a change of listeners is noticed.
 const ROUND: Duration = Duration::from_millis(50);
 const ANSWER_TIME: Duration = Duration::from_millis(500);
+const TRIES: usize = 3;
 const RETRY: Duration = Duration::from_secs(1);
+/// The kernel logs an error for each attempt at reports that another process has.
+const RETRY_IF_TAKEN: Duration = Duration::from_secs(3600);
 /// A manager that restarts forgets registrations and tells nobody. Repeating one does no harm.
 const RENEWAL: Duration = Duration::from_secs(5);
 
@@ -25,25 +28,31 @@ fn wishes() -> (Port, BTreeSet<u16>) {
 }
 
 pub fn watch() {
-    // These may be registered, though an answer was lost.
-    let (mut retry_at, mut asked) = (Instant::now(), BTreeSet::new());
+    let (mut retry_at, mut listeners_made) = (Instant::now(), 0);
     while Source::Administrator.goes_on() {
-        if Instant::now() < retry_at {
+        let (has_debts, made) = {
+            let board = board();
+            (!board.asked.is_subset(&board.wanted_traps()), board.made)
+        };
+        if std::mem::replace(&mut listeners_made, made) == made
+            && !has_debts
+            && Instant::now() < retry_at
+        {
             std::thread::sleep(ROUND);
-            continue;
-        }
-        let ended = serve(&mut asked);
-        board().registered.clear();
-        CHANGED.notify_all();
-        if let Err(error) = ended {
+        } else if let Err(error) = serve() {
+            retry_at = Instant::now()
+                + if error.kind() == io::ErrorKind::AddrInUse { RETRY_IF_TAKEN } else { RETRY };
             Source::Administrator.set_error(Some(error.to_string()));
-            retry_at = Instant::now() + RETRY;
+            let mut board = board();
+            board.asked = &board.asked & &board.wanted_traps();
+            board.registered.clear();
+            CHANGED.notify_all();
         }
     }
 }
 
 /// Until nothing is wanted of this port.
-fn serve(asked: &mut BTreeSet<u16>) -> io::Result<()> {
+fn serve() -> io::Result<()> {
     let (port, _) = wishes();
     let agent =
         Agent::open(port.as_ref().map(|it| (&*it.0, it.1)), (ADMINISTRATION, 2), Some(REPORT))?;
@@ -57,15 +66,16 @@ fn serve(asked: &mut BTreeSet<u16>) -> io::Result<()> {
             renewed = Instant::now();
             session.agent.find_manager()?;
         }
-        for trap in &*asked - &wanted {
+        let unwanted = &board().asked - &wanted;
+        for trap in unwanted {
             // It is refused if a restart has forgotten the registration.
             session.request(trap, false)?;
-            asked.remove(&trap);
             board().registered.remove(&trap);
+            board().asked.remove(&trap);
             CHANGED.notify_all();
         }
         for &trap in wanted.iter().filter(|it| renews || !board().registered.contains(it)) {
-            asked.insert(trap);
+            board().asked.insert(trap);
             let status = session.request(trap, true)?;
             if status != 0 {
                 return Err(io::Error::other(format!(
@@ -95,11 +105,15 @@ impl Session {
     fn request(&mut self, trap: u16, subscribe: bool) -> io::Result<u16> {
         self.transaction = self.transaction.wrapping_add(1);
         let request = trap::inform_info(trap, subscribe, self.transaction);
-        self.agent.send(&request, self.agent.port.managers_lid, 1, ANSWER_TIME)?;
-        let sent = Instant::now();
-        while sent.elapsed() < ANSWER_TIME {
-            if let Some((_, status)) = self.listen(ROUND)?.filter(|it| it.0 == self.transaction) {
-                return Ok(status);
+        for _ in 0..TRIES {
+            self.agent.send(&request, self.agent.port.managers_lid, 1, ANSWER_TIME)?;
+            let sent = Instant::now();
+            // The kernel refuses a repeat until it has given the request up.
+            while sent.elapsed() < ANSWER_TIME + 2 * ROUND {
+                if let Some((_, status)) = self.listen(ROUND)?.filter(|it| it.0 == self.transaction)
+                {
+                    return Ok(status);
+                }
             }
         }
         Err(io::Error::other(

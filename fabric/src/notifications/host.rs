@@ -5,10 +5,10 @@ use std::io;
 use std::os::fd::{AsFd, BorrowedFd};
 
 use fabricast_wire::Name;
-use netlink_packet_route::RouteNetlinkMessage as Message;
 use netlink_packet_route::address::AddressAttribute;
 use netlink_packet_route::link::{LinkAttribute, LinkFlags};
 use netlink_packet_route::route::{RouteAddress, RouteAttribute, RouteHeader};
+use netlink_packet_route::{AddressFamily, RouteNetlinkMessage as Message};
 use netlink_sys::{Socket, SocketAddr};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
@@ -65,11 +65,14 @@ fn read_changes(socket: &Socket, interfaces: &mut HashMap<Name, RouteChange>) ->
     Ok(())
 }
 
-fn change_in(message: &Message) -> Option<RouteChange> {
+pub fn change_in(message: &Message) -> Option<RouteChange> {
     let is_present =
         matches!(message, Message::NewLink(_) | Message::NewAddress(_) | Message::NewRoute(_));
     match message {
-        Message::NewLink(link) | Message::DelLink(link) => {
+        // A bridge tells of its ports in the same form.
+        Message::NewLink(link) | Message::DelLink(link)
+            if link.header.interface_family == AddressFamily::Unspec =>
+        {
             let (mut name, mut mtu) = (None, 0);
             for attribute in &link.attributes {
                 match attribute {
@@ -85,8 +88,13 @@ fn change_in(message: &Message) -> Option<RouteChange> {
             })
         }
         Message::NewAddress(it) | Message::DelAddress(it) => {
-            it.attributes.iter().find_map(|attribute| {
-                let AddressAttribute::Address(address) = *attribute else { return None };
+            it.attributes.iter().rev().find_map(|attribute| {
+                // With both, the first is the other end's.
+                let (AddressAttribute::Address(address) | AddressAttribute::Local(address)) =
+                    *attribute
+                else {
+                    return None;
+                };
                 Some(RouteChange::Address { address, prefix: it.header.prefix_len, is_present })
             })
         }

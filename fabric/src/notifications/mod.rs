@@ -3,7 +3,7 @@
 
 mod administrator;
 mod filter;
-mod host;
+pub(crate) mod host;
 mod notification;
 #[doc(hidden)]
 pub mod trap;
@@ -32,6 +32,7 @@ static BOARD: Mutex<Board> = Mutex::new(Board {
     listeners: BTreeMap::new(),
     made: 0,
     sources: BTreeMap::new(),
+    asked: BTreeSet::new(),
     registered: BTreeSet::new(),
     errors: BTreeMap::new(),
 });
@@ -42,6 +43,8 @@ struct Board {
     made: u64,
     /// Those with a thread, and whether that is watching yet.
     sources: BTreeMap<Source, bool>,
+    /// Traps that the administrator may have registered, and those that it has said it has.
+    asked: BTreeSet<u16>,
     registered: BTreeSet<u16>,
     /// Why a kind does not come now.
     errors: BTreeMap<Kind, Name>,
@@ -99,7 +102,9 @@ impl Board {
     }
 
     fn wants(&self, source: Source) -> bool {
-        self.active().any(|filter| source.kinds().iter().any(|&kind| filter.wants(kind)))
+        let has_debts = source == Source::Administrator && !self.asked.is_empty();
+        has_debts
+            || self.active().any(|filter| source.kinds().iter().any(|&kind| filter.wants(kind)))
     }
 
     /// A trap has as many references as listeners that name it.
@@ -205,9 +210,10 @@ impl Drop for Notifications {
         let mut board = board();
         board.listeners.remove(&self.number);
         // A registration belongs to the port, and would outlive the process.
-        drop(CHANGED.wait_timeout_while(board, PATIENCE, |it| {
-            !it.registered.is_subset(&it.wanted_traps())
-        }));
+        drop(
+            CHANGED
+                .wait_timeout_while(board, PATIENCE, |it| !it.asked.is_subset(&it.wanted_traps())),
+        );
     }
 }
 

@@ -1,5 +1,6 @@
 //! A simulated device: its completion queue, its receives, and what it has registered.
 
+use std::borrow::Cow;
 use std::collections::{BTreeMap, VecDeque};
 use std::net::SocketAddr;
 use std::rc::Rc;
@@ -7,8 +8,8 @@ use std::task::{Context, Poll, Waker};
 
 use super::link::{SimLink, SimListener};
 use super::multicast::SimMulticast;
-use super::world::{Id, Shared, World};
-use crate::memory::{Bytes, Carver, Pool};
+use super::world::{Id, Shared, Tamper, World};
+use crate::memory::{Buffer, Bytes, Carver, Pool};
 use crate::sizes::Sizes;
 use crate::*;
 
@@ -33,7 +34,12 @@ pub struct DeviceState {
 
 impl DeviceState {
     /// Puts bytes in a posted receive, if there is one. It takes no less memory than on a device.
-    pub fn receive(&mut self, bytes: &[u8], is_datagram: bool) -> Option<Bytes> {
+    pub fn receive(
+        &mut self,
+        bytes: &[u8],
+        is_datagram: bool,
+        tamper: &mut Option<Tamper>,
+    ) -> Option<Buffer> {
         let (taken, posted, slot) = match is_datagram {
             true => (
                 &mut self.datagram_receives_taken,
@@ -45,8 +51,13 @@ impl DeviceState {
         let mut buffer =
             (*taken < posted).then(|| self.receives.cut(slot, || self.pool.registered()))??;
         *taken += 1;
-        buffer[..bytes.len()].copy_from_slice(bytes);
-        Some(buffer.freeze(0..bytes.len()))
+        let mut bytes = Cow::from(bytes);
+        if let Some(tamper) = tamper {
+            tamper(self.host, is_datagram, bytes.to_mut());
+            bytes.to_mut().truncate(slot);
+        }
+        buffer[..bytes.len()].copy_from_slice(&bytes);
+        Some(buffer.narrow(0..bytes.len()))
     }
 }
 

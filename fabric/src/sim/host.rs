@@ -269,6 +269,12 @@ impl Host {
         kinds.push(EventKind::Established { private_data: private_data.clone() });
         kinds.push(EventKind::Rejected { private_data });
         let kind = kinds.swap_remove(world.random.usize(..kinds.len()));
+        if matches!(kind, EventKind::Established { .. }) {
+            let links = world.links.values_mut();
+            links
+                .filter(|link| (link.queue.host, link.queue.token) == (self.index, token))
+                .for_each(|link| link.is_misled = true);
+        }
         world.raise(self.index, token, kind);
     }
 

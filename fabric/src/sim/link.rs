@@ -33,6 +33,8 @@ pub struct LinkState {
     pub queue: QueueState,
     /// Its LID has changed under it.
     pub is_misaddressed: bool,
+    /// Its owner was falsely told that it is established, and so is not to blame for posting.
+    pub is_misled: bool,
     peer: Option<Id>,
     may_send: bool,
     work: VecDeque<Work>,
@@ -103,7 +105,9 @@ impl World {
         let Some(link) = self.links.get_mut(&id).filter(|link| !link.queue.failed) else { return };
         link.work.push_back(work);
         let host = link.queue.host;
-        if !link.may_send {
+        if !link.may_send && link.is_misled {
+            self.fail_link(id);
+        } else if !link.may_send {
             self.violate(host, "posted on a link that was not yet established");
         } else if link.work.len() == 1 {
             self.try_after(id, self.latency);
@@ -154,8 +158,10 @@ impl World {
     fn deliver_first(&mut self, id: Id, peer: Id, device: Id) -> bool {
         let first = self.links.get_mut(&id).and_then(|link| link.work.front_mut());
         let Some(Work::Send { posted, delivered: delivered @ false }) = first else { return true };
-        let received =
-            self.devices.get_mut(&device).and_then(|it| it.receive(&posted.bytes, false));
+        let received = self
+            .devices
+            .get_mut(&device)
+            .and_then(|it| it.receive(&posted.bytes, false, &mut self.tamper));
         let Some(bytes) = received else { return false };
         *delivered = true;
         self.record((peer, &bytes[..bytes.len().min(64)]));
@@ -215,8 +221,11 @@ impl SimLink {
                 registered: true,
             },
         );
-        let (is_misaddressed, may_send, work, retries) = Default::default();
-        world.links.insert(id, LinkState { queue, is_misaddressed, peer, may_send, work, retries });
+        let (is_misaddressed, is_misled, may_send, work, retries) = Default::default();
+        world.links.insert(
+            id,
+            LinkState { queue, is_misaddressed, is_misled, peer, may_send, work, retries },
+        );
         Self { id, cm_id }
     }
 

@@ -23,6 +23,8 @@ pub use host::{Conditions, Host, Nic, Transport};
 use tokio::task::LocalSet;
 use world::{Shared, World};
 
+use crate::sealed::audit;
+
 /// More polls than this at one instant are a loop that would never let time pass.
 const LONGEST_INSTANT: usize = 2_000_000;
 
@@ -52,6 +54,7 @@ pub struct Simulation {
 impl Simulation {
     /// A network with a latency of 2 µs. The same seed and calls give the same run.
     pub fn new(seed: u64) -> Self {
+        audit::start();
         Self {
             processes: Rc::default(),
             ready: Arc::default(),
@@ -97,6 +100,17 @@ impl Simulation {
         self.world.borrow().packets
     }
 
+    /// How many nonces were used on this thread since the simulation was made. None may repeat.
+    pub fn nonces(&self) -> usize {
+        audit::count()
+    }
+
+    /// Shows `tamper` each packet and datagram as it arrives, with the index of its receiver and
+    /// whether it is a datagram. It may change it.
+    pub fn tamper(&self, tamper: impl FnMut(usize, bool, &mut Vec<u8>) + 'static) {
+        self.world.borrow_mut().tamper = Some(Box::new(tamper));
+    }
+
     /// Lets virtual time pass.
     pub fn run_for(&self, time: Duration) {
         self.run_until(time, || false);
@@ -134,6 +148,11 @@ impl Simulation {
                 });
             }
         }
+        assert!(
+            !audit::REPEATED.take(),
+            "at {:?}, a nonce was used twice with one key",
+            self.now()
+        );
         let violation = self.world.borrow_mut().violation.take();
         violation.inspect(|violation| panic!("at {:?}, {violation}", self.now()));
         polls > 0

@@ -136,7 +136,7 @@ impl World {
         };
         let (device, mtu) = (member.queue.device, self.hosts[member.queue.host].nic.mtu);
         let state = self.devices.get_mut(&device).filter(|_| bytes.len() <= mtu);
-        if let Some(bytes) = state.and_then(|state| state.receive(bytes, true)) {
+        if let Some(bytes) = state.and_then(|state| state.receive(bytes, true, &mut self.tamper)) {
             self.record((id, &bytes[..bytes.len().min(64)]));
             self.complete(device, id, Completion::Datagrams { stride: bytes.len(), bytes });
         }

@@ -23,6 +23,7 @@ pub type Shared = Rc<RefCell<World>>;
 pub type Id = u64;
 /// When something is to happen, and its place among what happens then.
 pub type Moment = (Duration, u64);
+pub type Tamper = Box<dyn FnMut(usize, bool, &mut Vec<u8>)>;
 type Action = Box<dyn FnOnce(&mut World)>;
 
 /// 100 Gbit/s.
@@ -55,6 +56,7 @@ pub struct World {
     pub random: fastrand::Rng,
     pub trace: FxHasher,
     pub violation: Option<String>,
+    pub tamper: Option<Tamper>,
     pub manager_back_at: Duration,
     pub hosts: Vec<HostState>,
     pub devices: BTreeMap<Id, DeviceState>,
@@ -75,6 +77,7 @@ impl World {
             random: fastrand::Rng::with_seed(seed),
             trace: FxHasher::default(),
             violation: None,
+            tamper: None,
             manager_back_at: Duration::ZERO,
             hosts: Vec::new(),
             devices: BTreeMap::new(),

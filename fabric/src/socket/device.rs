@@ -9,6 +9,7 @@ use std::task::{Context, Poll};
 
 use rustc_hash::FxHashMap;
 use rustix::event::{Timespec, epoll};
+use socket2::SockRef;
 use tokio::io::unix::AsyncFd;
 
 use super::favourite::Favourite;
@@ -20,6 +21,7 @@ use crate::ids::IdTable;
 use crate::memory::{Block, Bytes, Pool};
 use crate::{
     Backlog, Completion, Device, Error, Exposed, Fault, Link, Listener, Multicast, Result, Token,
+    Tuning,
 };
 
 const EVENTS_PER_POLL: usize = 32;
@@ -39,7 +41,7 @@ pub trait Endpoint {
 /// What the sockets of one device share.
 pub struct Sockets {
     pub address: IpAddr,
-    pub multicast_port: u16,
+    pub tuning: Tuning,
     pub events: Events,
     pub ids: IdTable,
     pub reader: RefCell<Reader>,
@@ -57,6 +59,14 @@ impl Sockets {
         let usual = self.pool.block_size();
         let registered = (least <= usual).then(|| self.pool.registered()).flatten();
         registered.or_else(|| self.pool.heap(least.max(usual)))
+    }
+
+    pub fn set_traffic_class(&self, socket: SockRef<'_>) -> std::io::Result<()> {
+        match (self.tuning.traffic_class(), self.address) {
+            (Some(class), IpAddr::V4(_)) => socket.set_tos_v4(class.into()),
+            (Some(class), IpAddr::V6(_)) => socket.set_tclass_v6(class.into()),
+            (None, _) => Ok(()),
+        }
     }
 
     pub fn watch(&self, token: Token, fd: impl AsFd, endpoint: Weak<dyn Endpoint>) -> Result<()> {
@@ -125,7 +135,7 @@ impl SocketDevice {
         let epoll = epoll::create(epoll::CreateFlags::CLOEXEC).doing("create an epoll set")?;
         let sockets = Rc::new(Sockets {
             address: fabric.address,
-            multicast_port: fabric.multicast_port,
+            tuning: fabric.tuning,
             events: fabric.sender.clone(),
             ids: fabric.ids.clone(),
             reader: RefCell::default(),

@@ -11,7 +11,7 @@ use std::time::Duration;
 
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::{TcpListener, TcpSocket, TcpStream};
-use tokio::task::{AbortHandle, JoinSet, spawn_local};
+use tokio::task::{AbortHandle, spawn_local};
 
 use super::device::Sockets;
 use super::link::TcpLink;
@@ -24,8 +24,8 @@ const ACCEPT: u8 = b'A';
 const REJECT: u8 = b'R';
 
 const BACKLOG: u32 = 1024;
-/// Connections that have not yet greeted. Past this, new ones are closed at once.
-const MAX_HALF_OPEN: usize = 512;
+/// Connections that have not yet greeted. Past this the oldest is closed, so idle ones keep nobody out.
+const MAX_HALF_OPEN: usize = 128;
 const GREETING_TIMEOUT: Duration = Duration::from_secs(5);
 const PAUSE_AFTER_ERROR: Duration = Duration::from_millis(50);
 
@@ -59,9 +59,11 @@ impl Drop for Task {
     }
 }
 
-fn bound_socket(address: SocketAddr) -> io::Result<TcpSocket> {
+fn bound_socket(sockets: &Sockets, port: u16) -> io::Result<TcpSocket> {
+    let address = SocketAddr::new(sockets.address, port);
     let socket = if address.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }?;
     socket.set_reuseaddr(true)?;
+    sockets.set_traffic_class((&socket).into())?;
     socket.bind(address)?;
     Ok(socket)
 }
@@ -72,7 +74,7 @@ pub fn connect(
     to: SocketAddr,
     private_data: &[u8],
 ) -> Result<Rc<dyn Link>> {
-    let socket = bound_socket((sockets.address, 0).into()).doing("open a TCP socket")?;
+    let socket = bound_socket(sockets, 0).doing("open a TCP socket")?;
     let request = greeting(REQUEST, private_data);
     let link = TcpLink::new(sockets, token);
     link.entry.update(|id| id.destination = Some(to));
@@ -114,7 +116,7 @@ struct TcpAcceptor {
 
 pub fn listen(sockets: &Rc<Sockets>, token: Token, port: u16) -> Result<Box<dyn Listener>> {
     let address = SocketAddr::new(sockets.address, port);
-    let socket = bound_socket(address).and_then(|socket| socket.listen(BACKLOG));
+    let socket = bound_socket(sockets, port).and_then(|socket| socket.listen(BACKLOG));
     let socket = Rc::new(socket.listening_on(address)?);
     let address = socket.local_addr().listening_on(address)?;
     let requests = Requests::default();
@@ -123,7 +125,7 @@ pub fn listen(sockets: &Rc<Sockets>, token: Token, port: u16) -> Result<Box<dyn 
 
     let (listener, sockets, queue) = (Rc::downgrade(&socket), sockets.clone(), requests.clone());
     let task = Task::spawn(async move {
-        let mut half_open = JoinSet::new();
+        let mut half_open = Vec::<Task>::new();
         loop {
             let accepted = std::future::poll_fn(|cx| match listener.upgrade() {
                 Some(listener) => listener.poll_accept(cx),
@@ -133,10 +135,16 @@ pub fn listen(sockets: &Rc<Sockets>, token: Token, port: u16) -> Result<Box<dyn 
                 tokio::time::sleep(PAUSE_AFTER_ERROR).await;
                 continue;
             };
-            while half_open.try_join_next().is_some() {}
-            if half_open.len() < MAX_HALF_OPEN {
-                half_open.spawn_local(await_request(stream, sockets.clone(), token, queue.clone()));
-            }
+            half_open.retain(|task| !task.0.is_finished());
+            half_open.drain(..half_open.len().saturating_sub(MAX_HALF_OPEN - 1));
+            half_open.push(Task::spawn(await_request(
+                stream,
+                sockets.clone(),
+                token,
+                queue.clone(),
+            )));
+            // It gets to read what has come before others push it out.
+            tokio::task::yield_now().await;
         }
     });
     Ok(Box::new(TcpAcceptor { address, requests, _socket: socket, _task: task, _entry: entry }))

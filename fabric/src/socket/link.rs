@@ -103,7 +103,7 @@ impl Endpoint for TcpLink {
     fn receive(&self, completions: &mut Vec<Completion>, _: bool) -> Backlog {
         let Some(stream) = self.stream.get() else { return Backlog::Unknown };
         let read = self.sockets.reader.borrow_mut().read(
-            stream,
+            &mut &*stream,
             &mut self.partial.borrow_mut(),
             |size| self.sockets.receive_block(size),
             |bytes| completions.push(Completion::Packet { token: self.token, bytes }),

@@ -7,8 +7,9 @@ mod favourite;
 mod handshake;
 mod link;
 mod multicast;
-mod packets;
+pub(crate) mod packets;
 mod progress;
+mod udp;
 
 use std::cell::RefCell;
 use std::net::IpAddr;
@@ -19,22 +20,22 @@ use tokio::sync::mpsc;
 
 use crate::ids::IdTable;
 use crate::memory::Pool;
-use crate::{Device, Event, EventKind, Fabric, Result, Token};
+use crate::{Device, Event, EventKind, Fabric, Result, Token, Tuning};
 
 pub struct SocketFabric {
     address: IpAddr,
-    multicast_port: u16,
+    tuning: Tuning,
     ids: IdTable,
     sender: Events,
     receiver: RefCell<mpsc::UnboundedReceiver<Event>>,
 }
 
 impl SocketFabric {
-    pub fn new(address: IpAddr, multicast_port: u16) -> Self {
+    pub fn new(address: IpAddr, tuning: Tuning) -> Self {
         let (sender, receiver) = mpsc::unbounded_channel();
         Self {
             address,
-            multicast_port,
+            tuning,
             ids: IdTable::at(address),
             sender: Events(sender),
             receiver: receiver.into(),

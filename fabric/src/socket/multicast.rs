@@ -3,26 +3,25 @@
 use std::cell::{Cell, RefCell};
 use std::collections::VecDeque;
 use std::io;
-use std::net::{IpAddr, Ipv4Addr, SocketAddrV4};
+use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::os::fd::{AsFd, BorrowedFd};
 use std::rc::Rc;
 
-use rustix::net::sockopt;
-use socket2::{Domain, Socket, Type};
+use socket2::Socket;
 
 use super::batch::{self, Parts, RECEIVE_BATCH};
 use super::device::{Endpoint, Sockets};
 use super::progress::Progress;
+use super::udp::Udp;
 use crate::error::Doing;
 use crate::ids::{IdEntry, IdState, PortSpace};
 use crate::memory::{Buffer, Carver};
 use crate::{
     AddressHandle, Backlog, Completion, Error, EventKind, Fault, Membership, Multicast, Result,
-    SOCKET_BUFFER, SendLimits, SendQueue, SendRequest, Token,
+    SendLimits, SendQueue, SendRequest, Token,
 };
 
 const DEPTH: usize = 256;
-const IP_AND_UDP_HEADERS: usize = 28;
 /// What one system call can send, and one buffer can be given.
 const MAX_TRAIN: usize = 65_504;
 const SLOT: usize = MAX_TRAIN.next_power_of_two();
@@ -33,8 +32,7 @@ const MAX_PADDING: usize = 512;
 pub struct UdpMulticast {
     sockets: Rc<Sockets>,
     token: Token,
-    socket: Socket,
-    interface: Ipv4Addr,
+    udp: Udp,
     segmenting: Cell<bool>,
     was_empty: Cell<bool>,
     queue: RefCell<VecDeque<SendRequest>>,
@@ -45,23 +43,22 @@ pub struct UdpMulticast {
 
 impl UdpMulticast {
     pub fn open(sockets: &Rc<Sockets>, token: Token) -> Result<Rc<Self>> {
-        let IpAddr::V4(interface) = sockets.address else {
-            return Err(Error::Unsupported("IPv6 multicast"));
-        };
-        let name = crate::interface_of(sockets.address)?;
-        let socket = match open_socket(interface, &name, sockets.multicast_port) {
+        if sockets.address == Ipv6Addr::LOCALHOST {
+            return Err(Error::Unsupported("multicast on IPv6's loopback"));
+        }
+        let port = sockets.tuning.multicast_port;
+        let udp = match Udp::open(sockets, &crate::interface_of(sockets.address)?) {
             Err(error) if error.kind() == io::ErrorKind::AddrInUse => {
-                return Err(Error::MulticastPortInUse(sockets.multicast_port));
+                return Err(Error::MulticastPortInUse(port));
             }
             opened => opened.doing("open a UDP socket on `multicast_port`")?,
         };
         let entry = sockets.ids.enter(token, PortSpace::Udp, IdState::AddrBound);
-        entry.update(|id| id.source = Some((interface, sockets.multicast_port).into()));
+        entry.update(|id| id.source = Some((sockets.address, port).into()));
         let multicast = Rc::new(Self {
             sockets: sockets.clone(),
             token,
-            socket,
-            interface,
+            udp,
             segmenting: true.into(),
             was_empty: true.into(),
             queue: VecDeque::with_capacity(DEPTH).into(),
@@ -69,16 +66,8 @@ impl UdpMulticast {
             buffers: RefCell::default(),
             entry,
         });
-        sockets.watch(token, &multicast.socket, Rc::<Self>::downgrade(&multicast))?;
+        sockets.watch(token, &multicast.udp.socket, Rc::<Self>::downgrade(&multicast))?;
         Ok(multicast)
-    }
-
-    fn mtu(&self) -> io::Result<usize> {
-        let probe = Socket::new(Domain::IPV4, Type::DGRAM, None)?;
-        probe.set_multicast_if_v4(&self.interface)?;
-        // Connecting looks the route up, and sends nothing.
-        probe.connect(&SocketAddrV4::new(Ipv4Addr::new(239, 0, 0, 1), 1).into())?;
-        Ok(sockopt::ip_mtu(&probe)? as usize)
     }
 
     fn send_queued(&self) -> io::Result<()> {
@@ -87,8 +76,8 @@ impl UdpMulticast {
             let group = Ipv4Addr::from_bits(first.to.map_or(0, |handle| handle.0 as u32));
             let most = if self.segmenting.get() { MAX_SEGMENTS } else { 1 };
             let train = Train::at_front(queue.iter().take(most).map(|it| (it.to, it.size())));
-            let to = SocketAddrV4::new(group, self.sockets.multicast_port);
-            match train.send(&self.socket, to, queue.iter()) {
+            let to = self.udp.address_of(group);
+            match train.send(&self.udp.socket, to, queue.iter()) {
                 // The interface cannot checksum, which segmentation needs.
                 Err(error) if train.count > 1 && error.raw_os_error() == Some(libc::EIO) => {
                     self.segmenting.set(false);
@@ -103,24 +92,6 @@ impl UdpMulticast {
         }
         Ok(())
     }
-}
-
-fn open_socket(interface: Ipv4Addr, name: &str, port: u16) -> io::Result<Socket> {
-    let socket = Socket::new(Domain::IPV4, Type::DGRAM.nonblocking(), None)?;
-    socket.set_reuse_address(true)?;
-    // Groups need the wildcard address; the device keeps every other network out.
-    socket.bind_device(Some(name.as_bytes()))?;
-    socket.bind(&SocketAddrV4::new(Ipv4Addr::UNSPECIFIED, port).into())?;
-    socket.set_multicast_all_v4(false)?;
-    socket.set_multicast_if_v4(&interface)?;
-    // A datagram above a lowered MTU must fail, so that the size is measured again.
-    sockopt::set_ip_mtu_discover(&socket, sockopt::Ipv4PathMtuDiscovery::DO)?;
-    socket.set_recv_buffer_size(SOCKET_BUFFER)?;
-    socket.set_send_buffer_size(SOCKET_BUFFER)?;
-    // Both only add speed: the first needs a privilege, the second Linux 5.0.
-    let _ = batch::set_option(&socket, libc::SOL_SOCKET, libc::SO_RCVBUFFORCE, SOCKET_BUFFER as _);
-    let _ = batch::set_option(&socket, libc::SOL_UDP, libc::UDP_GRO, 1);
-    Ok(socket)
 }
 
 /// Datagrams for one system call. All but the last are padded to `stride`.
@@ -148,7 +119,7 @@ impl Train {
     fn send<'a>(
         &self,
         socket: &Socket,
-        to: SocketAddrV4,
+        to: SocketAddr,
         sends: impl Iterator<Item = &'a SendRequest>,
     ) -> io::Result<()> {
         let mut parts = Parts::<{ 3 * MAX_SEGMENTS }>::new();
@@ -170,8 +141,10 @@ impl Train {
 impl SendQueue for UdpMulticast {
     fn limits(&self) -> SendLimits {
         // With the interface down there is no route to ask, and nothing will go anyway.
-        let mtu = self.mtu().unwrap_or(1280);
-        let packet = mtu.saturating_sub(IP_AND_UDP_HEADERS).clamp(256, MAX_TRAIN) & !15;
+        let packet = self
+            .sockets
+            .tuning
+            .largest_datagram(self.udp.largest().unwrap_or(1232).clamp(256, MAX_TRAIN));
         SendLimits { depth: DEPTH, packet, longest: packet, inline: packet, registered: false }
     }
 
@@ -188,7 +161,7 @@ impl Multicast for UdpMulticast {
     fn join(&self, group: Ipv4Addr, membership: Membership) -> Result<()> {
         self.leave(group);
         if membership == Membership::Full {
-            self.socket.join_multicast_v4(&group, &self.interface).doing("join a group")?;
+            self.udp.set_member(group, true).doing("join a group")?;
         }
         self.entry.update(|id| id.groups.push(group));
         self.sockets.events.raise(self.token, EventKind::Joined { group });
@@ -202,12 +175,12 @@ impl Multicast for UdpMulticast {
     fn leave(&self, group: Ipv4Addr) {
         self.entry.update(|id| id.groups.retain(|each| *each != group));
         // It fails if we were no member, which is what the caller wants.
-        let _ = self.socket.leave_multicast_v4(&group, &self.interface);
+        let _ = self.udp.set_member(group, false);
     }
 
     fn capacity(&self) -> usize {
         // The kernel charges a datagram for its whole buffer and its bookkeeping.
-        self.socket.recv_buffer_size().unwrap_or_default() / 3
+        self.udp.socket.recv_buffer_size().unwrap_or_default() / 3
     }
 }
 
@@ -224,23 +197,25 @@ impl Endpoint for UdpMulticast {
         // The first after a lull is likely to be alone, and should not wait for a look for more.
         let is_lone = self.was_empty.replace(true) && on_chance;
         let most = if is_lone { buffers.len().min(1) } else { buffers.len() };
-        let Ok(received) = batch::receive(&self.socket, &mut buffers[..most]) else {
+        let Ok(received) = batch::receive(&self.udp.socket, &mut buffers[..most]) else {
             return Backlog::None;
         };
         self.was_empty.set(false);
         let count = received.len();
         completions.extend(buffers.drain(..count).zip(received).map(|(buffer, received)| {
-            Completion::Datagrams { bytes: buffer.freeze(0..received.len), stride: received.stride }
+            Completion::Datagrams { bytes: buffer.narrow(0..received.len), stride: received.stride }
         }));
         if is_lone { Backlog::Unknown } else { (count == RECEIVE_BATCH).into() }
     }
 
     fn unblocked_socket(&self) -> Option<BorrowedFd<'_>> {
-        (!self.progress.is_blocked()).then(|| self.socket.as_fd())
+        (!self.progress.is_blocked()).then(|| self.udp.socket.as_fd())
     }
 
     fn resume_sending(&self) {
-        if let Err(error) = self.progress.report(&self.sockets, &self.socket, self.send_queued()) {
+        if let Err(error) =
+            self.progress.report(&self.sockets, &self.udp.socket, self.send_queued())
+        {
             tracing::debug!(%error, "cannot send to a group");
             self.queue.borrow_mut().clear();
             let fault = Fault::QueuePairError;
@@ -251,7 +226,7 @@ impl Endpoint for UdpMulticast {
 
 impl Drop for UdpMulticast {
     fn drop(&mut self) {
-        self.sockets.forget(self.token, &self.socket);
+        self.sockets.forget(self.token, &self.udp.socket);
     }
 }
 

@@ -9,7 +9,7 @@ use socket2::SockRef;
 
 use super::batch::{self, Parts};
 use crate::SendRequest;
-use crate::memory::{Block, Buffer, Bytes};
+use crate::memory::{Block, Buffer};
 
 const PREFIX: usize = 16;
 /// With its prefix, a packet fits the smallest block.
@@ -32,6 +32,8 @@ pub struct Partial {
     /// Once the prefix is whole, the packet's length and the place for all of it.
     packet: Option<(usize, Buffer)>,
     last_was_long: bool,
+    /// A stranger gets no long buffer for the asking: its first packet has to prove it.
+    may_be_long: bool,
 }
 
 /// One receive buffer for all links, as a shared receive queue would be.
@@ -42,10 +44,10 @@ impl Reader {
     /// Hands over some whole packets, or else leaves the socket empty. `block` is told the least size.
     pub fn read(
         &mut self,
-        stream: &TcpStream,
+        stream: &mut impl Read,
         partial: &mut Partial,
         block: impl Fn(usize) -> Option<Block>,
-        mut deliver: impl FnMut(Bytes),
+        mut deliver: impl FnMut(Buffer),
     ) -> io::Result<()> {
         let mut has_nothing = partial.packet.is_none();
         self.read_once(stream, partial, &block, |packet| {
@@ -60,10 +62,10 @@ impl Reader {
 
     fn read_once(
         &mut self,
-        mut stream: &TcpStream,
+        stream: &mut impl Read,
         partial: &mut Partial,
         block: &impl Fn(usize) -> Option<Block>,
-        mut deliver: impl FnMut(Bytes),
+        mut deliver: impl FnMut(Buffer),
     ) -> io::Result<()> {
         let buffer = |size| block(size).map(Block::into_buffer).ok_or(io::ErrorKind::OutOfMemory);
         let spare = match &mut self.0 {
@@ -78,7 +80,7 @@ impl Reader {
             partial.filled += some(stream.read_vectored(&mut [rest, ahead].map(IoSliceMut::new)))?;
             let Some(beyond) = partial.filled.checked_sub(packet.len()) else { return Ok(()) };
             if let Some((len, packet)) = partial.packet.take() {
-                deliver(packet.freeze(PREFIX..PREFIX + len));
+                deliver(packet.narrow(PREFIX..PREFIX + len));
             }
             beyond
         } else {
@@ -87,7 +89,9 @@ impl Reader {
         };
         while let Some(prefix) = spare[..filled].first_chunk::<PREFIX>() {
             let len = usize::try_from(u128::from_le_bytes(*prefix)).unwrap_or(usize::MAX);
-            if len > LONGEST {
+            if len
+                > if std::mem::replace(&mut partial.may_be_long, true) { LONGEST } else { PACKET }
+            {
                 return Err(io::ErrorKind::InvalidData.into());
             }
             let size = size_on_stream(len);
@@ -103,7 +107,7 @@ impl Reader {
                 self.0.take_if(|spare| !spare.is_registered());
                 return Ok(());
             }
-            deliver(spare.split_to(size).freeze(PREFIX..PREFIX + len));
+            deliver(spare.split_to(size).narrow(PREFIX..PREFIX + len));
             filled -= size;
         }
         partial.filled = filled;
@@ -184,12 +188,12 @@ mod tests {
         bytes: &[u8],
         (sender, receiver): &(TcpStream, TcpStream),
         (reader, partial): &mut (Reader, Partial),
-    ) -> io::Result<Vec<Bytes>> {
+    ) -> io::Result<Vec<Buffer>> {
         (&*sender).write_all(bytes)?;
         while receiver.peek(&mut bytes.to_vec())? < bytes.len() {}
         let (pool, mut packets) = (Pool::new(0, Default::default()).unwrap(), Vec::new());
         reader.read(
-            receiver,
+            &mut &*receiver,
             partial,
             |size| pool.heap(size.max(64 << 10)),
             |it| packets.push(it),
@@ -217,8 +221,17 @@ mod tests {
 
     #[test]
     fn a_length_beyond_the_longest_is_refused() {
-        let prefix = (LONGEST as u128 + 1).to_le_bytes();
-        let error = read_after(&prefix, &connection(), &mut Default::default()).unwrap_err();
-        assert_eq!(error.kind(), io::ErrorKind::InvalidData);
+        for (before, longest) in [(Vec::new(), PACKET), (on_stream(b"first"), LONGEST)] {
+            let read = |len: usize| {
+                let bytes = [&before[..], &(len as u128).to_le_bytes()].concat();
+                read_after(&bytes, &connection(), &mut Default::default())
+                    .map(drop)
+                    .map_err(|it| it.kind())
+            };
+            assert_eq!(
+                [read(longest), read(longest + 1)],
+                [Ok(()), Err(io::ErrorKind::InvalidData)]
+            );
+        }
     }
 }

@@ -23,7 +23,7 @@ use crate::notifications::Trap;
 use crate::sizes::Sizes;
 use crate::{
     Backlog, Completion, Device, Error, Event, EventKind, Exposed, Fault, Link, Listener,
-    Multicast, RemoteBytes, Result, Target, Token,
+    Multicast, RemoteBytes, Result, Target, Token, Tuning,
 };
 
 /// Destroying a QP discards its completions, and with them any shared receive that it had taken.
@@ -43,6 +43,7 @@ pub trait Endpoint {
 
 pub struct Resources {
     pub address: IpAddr,
+    pub tuning: Tuning,
     token: Token,
     channel: Rc<Channel>,
     parked: Parked,
@@ -63,6 +64,7 @@ impl Resources {
         domain.post_link_receives().doing("post receives")?;
         Ok(Rc::new(Self {
             address: fabric.address,
+            tuning: fabric.tuning,
             token,
             channel: fabric.channel.clone(),
             parked: fabric.parked.clone(),
@@ -77,7 +79,13 @@ impl Resources {
     }
 
     pub fn new_id(&self, token: Token, space: PortSpace) -> Result<CmId> {
-        CmId::new(&self.channel, token, space).doing("create an rdma_cm id")
+        let id = CmId::new(&self.channel, token, space).doing("create an rdma_cm id")?;
+        // The ids of requests get the listener's.
+        self.tuning
+            .traffic_class()
+            .map_or(Ok(()), |class| id.set_traffic_class(class))
+            .doing("set the `dscp`")?;
+        Ok(id)
     }
 
     pub fn add_endpoint(&self, token: Token, endpoint: Weak<dyn Endpoint>) {

@@ -19,14 +19,14 @@ use raw::{Channel, CmId, PortSpace};
 use crate::ids::IdTable;
 use crate::memory::Pool;
 use crate::notifications::{self, Filter, Notification, Notifications, Trap};
-use crate::{Device, Error, Event, Fabric, Hints, Result, Token};
+use crate::{Device, Error, Event, Fabric, Result, Token, Tuning};
 
 pub struct VerbsFabric {
     address: IpAddr,
     channel: Rc<Channel>,
     device: RefCell<Weak<Resources>>,
     parked: Parked,
-    hints: Hints,
+    tuning: Tuning,
     traps: RefCell<Option<Notifications>>,
     hinted: RefCell<Vec<Event>>,
     /// Who asked for events last. It must come back when there is a new device to watch.
@@ -34,20 +34,20 @@ pub struct VerbsFabric {
 }
 
 impl VerbsFabric {
-    pub fn new(address: IpAddr, hints: Hints) -> Result<Self> {
+    pub fn new(address: IpAddr, tuning: Tuning) -> Result<Self> {
         let channel = Channel::new(IdTable::at(address)).map_err(|error| Error::NoDevice {
             address,
             reason: format!("rdma_cm cannot be opened ({error})"),
         })?;
         let (device, parked, reader, traps, hinted) = Default::default();
-        let fabric = Self { address, channel, device, parked, hints, traps, hinted, reader };
+        let fabric = Self { address, channel, device, parked, tuning, traps, hinted, reader };
         fabric.bind(Token(0))?;
         Ok(fabric)
     }
 
     fn listen_for_hints(&self, device: &Resources) {
         let mut filter = Filter::new().traps([Trap::PORT_GONE, Trap::GROUP_DELETED]);
-        match device.domain.infiniband_port().filter(|_| self.hints == Hints::Ask) {
+        match device.domain.infiniband_port().filter(|_| self.tuning.trap_hints) {
             Some((device, port)) => filter = filter.through(device, port),
             None => filter.is_passive = true,
         }

@@ -12,7 +12,7 @@ use super::raw::{CmEvent, GroupAddress, PortSpace, QueuePair};
 use crate::error::Doing;
 use crate::notifications::Trap;
 use crate::{
-    AddressHandle, EventKind, Fault, Membership, Multicast, Result, SendLimits, SendQueue,
+    AddressHandle, Error, EventKind, Fault, Membership, Multicast, Result, SendLimits, SendQueue,
     SendRequest, Token,
 };
 
@@ -30,6 +30,9 @@ pub struct VerbsMulticast {
 
 impl VerbsMulticast {
     pub fn open(resources: &Rc<Resources>, token: Token) -> Result<Rc<Self>> {
+        if resources.address.is_ipv6() && resources.domain.infiniband_port().is_none() {
+            return Err(Error::Unsupported("IPv6 multicast on RoCE"));
+        }
         let id = Rc::new(resources.new_id(token, PortSpace::Datagram)?);
         id.bind((resources.address, 0).into()).doing("bind a multicast id")?;
         let multicast = Rc::new(Self {
@@ -57,7 +60,9 @@ impl Endpoint for VerbsMulticast {
         Some(match event {
             CmEvent::Joined { group, route } => {
                 self.answered(group);
-                let Ok(address) = GroupAddress::new(&self.resources.domain, route) else {
+                let Ok(address) =
+                    GroupAddress::new(&self.resources.domain, route, &self.resources.tuning)
+                else {
                     return Some(EventKind::Fault(Fault::MulticastError(group)));
                 };
                 let handle = AddressHandle(self.handles_made.replace(self.handles_made.get() + 1));
@@ -83,7 +88,7 @@ impl Endpoint for VerbsMulticast {
 
 impl SendQueue for VerbsMulticast {
     fn limits(&self) -> SendLimits {
-        let packet = self.resources.domain.mtu();
+        let packet = self.resources.tuning.largest_datagram(self.resources.domain.mtu());
         SendLimits {
             depth: self.resources.domain.sizes.datagram_sends,
             packet,
@@ -131,7 +136,7 @@ impl Multicast for VerbsMulticast {
 
     fn capacity(&self) -> usize {
         // Up to an eighth of the receives may be waiting to be posted again.
-        self.resources.domain.sizes.datagram_receives * 3 / 4 * self.resources.domain.mtu()
+        self.resources.domain.sizes.datagram_receives * 3 / 4 * self.limits().packet
     }
 }
 

@@ -11,7 +11,7 @@ fn main() -> Result<()> {
     let (address, group) = (argument(1)?.parse()?, argument(2)?.parse()?);
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
     tokio::task::LocalSet::new().block_on(&runtime, async {
-        let fabric = fabricast_fabric::verbs(address, fabricast_fabric::Hints::Spare)?;
+        let fabric = fabricast_fabric::verbs(address, Default::default())?;
         let device = fabric.open(Token(0), &Pool::new(Pool::MIN_SIZE, Default::default())?)?;
         let mut members = Vec::new();
         for token in 1..1000 {

@@ -29,8 +29,9 @@ impl Host {
 
     fn wrap(&self, script: &str) -> String {
         let Self { name, address, .. } = self;
-        let script =
-            format!("set -e; export FABRICAST_NAME={name} FABRICAST_BIND={address}\n{script}");
+        let script = format!(
+            "set -e; export FABRICAST_NAME={name} FABRICAST_BIND={address} FABRICAST_TRUSTED_NETWORK=true\n{script}"
+        );
         match self.kind {
             Kind::Namespaces => format!("ip netns exec {name} bash -c {}", quoted(&script)),
             Kind::SoftRoce | Kind::Loopback => format!("({script}\n)"),

@@ -137,6 +137,17 @@ impl Lab {
         std::fs::write(self.folder.join(name), contents).unwrap();
     }
 
+    /// All that crosses the switch while `meanwhile` runs.
+    pub fn capture(&self, meanwhile: impl FnOnce()) -> Vec<u8> {
+        self.switch.run(
+            "rm -f capture*; tcpdump -Z root -B 65536 --immediate-mode -U -i any -w capture 2>capture.log & capturing=$!
+            until grep -qs listening capture.log; do sleep 0.05; done",
+        );
+        meanwhile();
+        self.switch.run("kill $capturing; wait $capturing");
+        std::fs::read(self.folder.join("capture")).unwrap()
+    }
+
     fn on_each_host(&self, action: impl Fn(&Host) + Sync) {
         std::thread::scope(|scope| {
             for host in &self.hosts {

@@ -13,7 +13,7 @@ use std::rc::Rc;
 use std::time::Duration;
 
 use fabricast::testing::{self, Host, Nic, Simulation, Transport};
-use fabricast::{Broker, Config, ConfigBuilder, Event, Fault, Route, Routing};
+use fabricast::{Broker, Config, ConfigBuilder, Event, Fault, Keys, Route, Routing};
 use fastrand::Rng;
 pub use faults::Trouble;
 use ledger::Role;
@@ -84,7 +84,12 @@ impl Scenario {
             .unwrap();
         let mut config =
             Config::builder().bind(nodes[0].host.address()).peer_timeout(timeout).route(routing);
-        config = config.set("send_buffer", random.choice(&["64KiB", "4MiB"]).unwrap());
+        if random.bool() {
+            config = config.set("send_buffer", "64KiB");
+        }
+        if seed % 2 == 1 {
+            config = config.keys(Keys::parse(format!("{seed:064x}")).unwrap());
+        }
         if random.bool() {
             config = config.pool_size(1 << 20);
         }
@@ -134,7 +139,10 @@ impl Scenario {
                 if verbose {
                     println!("{:>14.6?}  {name}: {event}", simulation.now());
                 }
-                assert!(!matches!(event, Event::Fault { cause: Fault::Protocol, .. }), "{event}");
+                assert!(
+                    !matches!(event, Event::Fault { cause: Fault::Protocol | Fault::Forgery, .. }),
+                    "{event}"
+                );
             }
         });
         node.broker = Some(broker);
@@ -349,7 +357,7 @@ impl Scenario {
         for node in &mut self.nodes {
             let broker = node.broker.take().unwrap();
             node.host
-                .block_on(async move { broker.shutdown().await })
+                .block_on(async move { drop(broker.shutdown(Duration::from_secs(2)).await) })
                 .expect("a shutdown is stuck");
             self.simulation.run_for(Duration::from_millis(1));
             assert_eq!(node.host.resources(), 0, "resources outlive their broker");

@@ -242,8 +242,8 @@ fn resources_may_be_dropped_in_any_order_and_give_all_memory_back() {
 fn an_address_of_another_host_is_refused_by_name() {
     let elsewhere = "198.51.100.77".parse().unwrap();
     for result in [
-        fabricast_fabric::socket(elsewhere, 1),
-        fabricast_fabric::verbs(elsewhere, fabricast_fabric::Hints::Spare),
+        fabricast_fabric::socket(elsewhere, Default::default()),
+        fabricast_fabric::verbs(elsewhere, Default::default()),
     ] {
         let error = result.err().unwrap().to_string();
         assert!(error.starts_with("198.51.100.77 is not an address of this host"), "{error}");

@@ -26,8 +26,12 @@ pub fn run<T: 'static>(test: impl AsyncFn(&mut Rig) -> T + Clone + 'static) -> [
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
     let real = tokio::task::LocalSet::new().block_on(&runtime, async {
         let mut rig = Rig::new(match std::env::var("CONFORMANCE_RDMA") {
-            Ok(address) => verbs(address.parse().unwrap(), Hints::Spare).unwrap(),
-            Err(_) => socket(Ipv4Addr::LOCALHOST.into(), 7645).unwrap(),
+            Ok(address) => verbs(address.parse().unwrap(), Default::default()).unwrap(),
+            Err(_) => socket(
+                Ipv4Addr::LOCALHOST.into(),
+                Tuning { multicast_port: 7645, ..Tuning::default() },
+            )
+            .unwrap(),
         });
         tokio::select! {
             biased;
@@ -92,6 +96,7 @@ impl Rig {
     fn sort(&mut self, completion: Completion) {
         match completion {
             Completion::Datagrams { bytes, stride } => {
+                let bytes = bytes.into_bytes();
                 let starts = (0..bytes.len()).step_by(stride);
                 self.datagrams
                     .extend(starts.map(|at| bytes.slice(at..bytes.len().min(at + stride))));
@@ -123,7 +128,7 @@ impl Rig {
         let Completion::Packet { bytes, .. } = self.completion(wanted).await else {
             unreachable!()
         };
-        bytes
+        bytes.into_bytes()
     }
 
     /// Like `packet`, but it never arms the queues. Virtual time would stand still meanwhile.

@@ -1,6 +1,7 @@
 //! The real actors and protocol, on the simulator.
 
 mod field_cases;
+mod keys;
 mod limits;
 mod recovery;
 mod rules;
@@ -36,9 +37,13 @@ fn drain(events: &mut Events) -> Vec<Event> {
 
 impl Cluster {
     fn start(seed: u64, hosts: usize, nic: &Nic) -> Self {
+        Self::start_with(seed, hosts, nic, config())
+    }
+
+    fn start_with(seed: u64, hosts: usize, nic: &Nic, config: fabricast::ConfigBuilder) -> Self {
         let simulation = Simulation::new(seed);
         let hosts: Vec<_> = (0..hosts).map(|_| simulation.add_host(nic.clone())).collect();
-        let start = |host| testing::simulate(host, &config().build().unwrap()).unwrap();
+        let start = |host| testing::simulate(host, &config.clone().build().unwrap()).unwrap();
         let brokers: Vec<_> = hosts.iter().map(start).collect();
         let publisher = brokers[0].publisher("numbers").unwrap();
         let subscribers =

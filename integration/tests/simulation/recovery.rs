@@ -151,7 +151,7 @@ fn nothing_comes_twice_from_a_publisher_that_was_evicted_and_forgotten_and_never
 fn a_broker_that_is_shutting_down_takes_no_more_messages() {
     let mut cluster = Cluster::start(1, 2, &Nic::default());
     let broker = cluster.brokers[0].clone();
-    cluster.hosts[0].spawn(async move { broker.shutdown().await });
+    cluster.hosts[0].spawn(async move { drop(broker.shutdown(2 * SECOND).await) });
     cluster.simulation.run_for(Duration::from_nanos(100));
     let published = cluster.publisher.try_publish(b"too late");
     assert!(matches!(published, Err(fabricast::PublishError::Stopped)), "{published:?}");

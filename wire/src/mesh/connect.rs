@@ -8,10 +8,10 @@ use super::dial::{Callee, Dialler};
 use super::{Attempt, Link, Mesh, Notice, Role, Standing};
 use crate::control::Control;
 use crate::handshake::Greeting;
-use crate::{Event, Fault, LinkId, MAX_PEERS, NodeId, Order, Refusal, Resource, Time};
+use crate::{Event, Fault, LinkId, NodeId, Order, Refusal, Resource, Time};
 
-/// rdma_cm would wait 70 seconds for a silent host.
-const ATTEMPT_TIME: Duration = Duration::from_secs(4);
+/// Accepted connections that have yet to speak. Past this the oldest is closed, so idle ones keep nobody out.
+const MAX_UNPROVEN: usize = 256;
 /// One may fall in the moment when a node is rebuilding its listener.
 const VACANCIES_TO_FORGET: u32 = 8;
 
@@ -38,7 +38,7 @@ impl Mesh {
     fn begin(&mut self, role: Role, now: Time) -> LinkId {
         self.links_made += 1;
         let link = LinkId(self.links_made);
-        self.attempts.insert(link, Attempt { role, deadline: now + ATTEMPT_TIME });
+        self.attempts.insert(link, Attempt { role, deadline: now + self.connect_timeout });
         link
     }
 
@@ -48,7 +48,7 @@ impl Mesh {
         }
     }
 
-    fn stop_dialling(&mut self, callee: Callee) {
+    pub(super) fn stop_dialling(&mut self, callee: Callee) {
         for link in self.diallers.remove(&callee).into_iter().flat_map(|it| it.attempts) {
             self.abandon(link);
         }
@@ -63,13 +63,18 @@ impl Mesh {
         let theirs = self.greeting.check(request).and_then(|theirs| {
             if self.leaving {
                 Err(Refusal::Leaving)
-            } else if !self.has_room_for(theirs.node()) || self.attempts.len() >= 4 * MAX_PEERS {
+            } else if !self.has_room_for(theirs.node()) {
                 Err(Refusal::Full)
             } else {
                 Ok(theirs)
             }
         });
         let theirs = theirs.map_err(|refusal| self.greeting.refusing(refusal))?;
+        let unproven =
+            self.attempts.iter().rev().filter(|(_, it)| matches!(it.role, Role::Accepted(_)));
+        if let Some(oldest) = unproven.map(|(link, _)| *link).nth(MAX_UNPROVEN - 1) {
+            self.abandon(oldest);
+        }
         let link = self.begin(Role::Accepted(theirs), now);
         Ok((link, self.greeting.to(Some(theirs.node()), link)))
     }
@@ -117,7 +122,8 @@ impl Mesh {
                     self.report(Event::Refused { address, reason });
                 }
             }
-            (Callee::Peer(_), Some(Refusal::Full)) => {}
+            // It may have yet to be given a new key.
+            (Callee::Peer(_), Some(Refusal::Full | Refusal::Key)) => {}
             (Callee::Peer(node), Some(reason)) if reason != Refusal::NotFabricast => {
                 self.evict(node, now);
                 self.forget(node, now);
@@ -154,13 +160,15 @@ impl Mesh {
     fn promote(&mut self, id: LinkId, theirs: &Greeting, now: Time) {
         let (node, rank) = (theirs.node(), self.rank(id, theirs));
         let Some(address) = self.address.filter(|_| self.has_room_for(node)) else { return };
+        let version = self.greeting.common_version(theirs);
         self.drop_link(node);
         self.attempts.remove(&id);
         self.stop_dialling(Callee::Peer(node));
         self.links.insert(id, node);
         let (greeted, wants_peers, synced, backlog) = (false, false, false, VecDeque::new());
         if let Some(peer) = self.peer_or_new(node, now) {
-            peer.link = Some(Link { id, rank, heard: now, greeted, wants_peers, synced, backlog });
+            peer.link =
+                Some(Link { id, rank, version, heard: now, greeted, wants_peers, synced, backlog });
             if theirs.is_observer() && peer.standing == Standing::Unmet {
                 peer.standing = Standing::Observer;
             }
@@ -201,7 +209,7 @@ impl Mesh {
         }
         if let Some(address) = address {
             // A link that dies young must not be dialled in a tight loop.
-            let young = !worked || cause == Fault::Protocol;
+            let young = !worked || matches!(cause, Fault::Protocol | Fault::Forgery);
             let pause = Duration::from_millis(if young { self.random.u64(10..50) } else { 0 });
             self.dial(Callee::Peer(node), address, now + pause);
         }

@@ -5,14 +5,13 @@ mod dial;
 mod liveness;
 mod roster;
 
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::{BTreeMap, VecDeque, btree_map};
 use std::net::SocketAddr;
 use std::time::Duration;
 
 use dial::{Callee, Dialler};
 
 use crate::control::Control;
-use crate::frame::cluster_hash;
 use crate::handshake::Greeting;
 use crate::report::Heard;
 use crate::{
@@ -69,6 +68,7 @@ struct Link {
     /// Of two links, both nodes keep the one that the higher node numbered higher. That is the
     /// newer one or, if they dialled at once, the one that the lower node dialled.
     rank: LinkId,
+    version: Option<u8>,
     heard: Time,
     greeted: bool,
     wants_peers: bool,
@@ -115,6 +115,7 @@ pub struct Mesh {
     /// A node was forgotten that a seed may still know, so the seeds are to be asked again.
     doubts_directory: bool,
     peer_timeout: Duration,
+    connect_timeout: Duration,
     heartbeat: Duration,
     heartbeat_at: Time,
     deadline: Time,
@@ -135,13 +136,13 @@ impl Mesh {
             diallers: seeds().map(|seed| (Callee::Seed(seed), Dialler::new(seed, now))).collect(),
             seeds: seeds().map(|seed| (seed, Seed::default())).collect(),
             links_made: 0,
-            greeting: Greeting::new(cluster_hash(&settings.cluster), settings.node)
-                .observing(settings.is_observer),
+            greeting: Greeting::of(settings),
             name: settings.name.clone(),
             address: None,
             leaving: false,
             doubts_directory: false,
             peer_timeout: settings.peer_timeout,
+            connect_timeout: settings.connect_timeout,
             heartbeat: settings.heartbeat(),
             heartbeat_at: now + settings.heartbeat(),
             deadline: now,
@@ -164,6 +165,18 @@ impl Mesh {
         }
         self.diallers.values_mut().for_each(|dialler| dialler.due = now);
         self.deadline = now;
+    }
+
+    /// For when the names of seeds have other addresses. Links that were made stay.
+    pub fn set_seeds(&mut self, addresses: &[SocketAddr], now: Time) {
+        let gone: Vec<_> = self.seeds.extract_if(.., |at, _| !addresses.contains(at)).collect();
+        gone.into_iter().for_each(|(at, _)| self.stop_dialling(Callee::Seed(at)));
+        for &address in addresses {
+            if let btree_map::Entry::Vacant(place) = self.seeds.entry(address) {
+                place.insert(Seed::default());
+                self.dial(Callee::Seed(address), address, now);
+            }
+        }
     }
 
     pub fn name_of(&self, node: NodeId) -> &Name {
@@ -334,7 +347,7 @@ impl Mesh {
     }
 
     pub fn is_gone(&self) -> bool {
-        self.leaving && self.links.is_empty()
+        self.leaving && self.links.values().all(|&node| self.is_observer(node))
     }
 
     fn order(&mut self, order: Order) {

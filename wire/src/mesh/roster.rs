@@ -12,17 +12,24 @@ impl Mesh {
     pub fn members(&self) -> impl Iterator<Item = (NodeId, PeerReport)> {
         let members = self.peers.iter().filter(|(_, peer)| peer.standing == Standing::Member);
         members.map(|(&node, peer)| {
-            let (name, has_link) = (peer.name.clone(), peer.link.is_some());
+            let (name, version) =
+                (peer.name.clone(), peer.link.as_ref().and_then(|link| link.version));
             (
                 node,
-                PeerReport { name, address: peer.address, has_link, round_trip: peer.round_trip },
+                PeerReport {
+                    name,
+                    address: peer.address,
+                    has_link: peer.link.is_some(),
+                    version,
+                    round_trip: peer.round_trip,
+                },
             )
         })
     }
 
     pub fn itself(&self) -> PeerReport {
         let (name, round_trip) = (self.name.clone(), Default::default());
-        PeerReport { name, address: self.address, has_link: true, round_trip }
+        PeerReport { name, address: self.address, has_link: true, version: None, round_trip }
     }
 
     pub fn hear_sounding(&mut self, from: NodeId, is_full_size: bool) {

@@ -41,8 +41,8 @@ use crate::incoming::{Budget, Incoming};
 use crate::interner::Interner;
 use crate::mesh::{self, Mesh, USUAL_QUEUE};
 use crate::{
-    Backoff, Event, Fault, LinkId, Membership, Memory, NodeId, Order, Output, Settings, Source,
-    Stats, StreamId, Subscribers, SubscriptionId, Table, Time, TypeTag,
+    Backoff, Event, Fault, LinkId, Membership, Memory, NodeId, Order, Output, Refusal, Settings,
+    Source, Stats, StreamId, Subscribers, SubscriptionId, Table, Time, TypeTag,
 };
 
 /// Running nodes get this long to answer a new one's announcement, and longer if some are slow.
@@ -86,6 +86,8 @@ pub struct Node<M: Memory, S: Subscribers<M::Bytes>> {
     /// When another node was last heard on the discovery group, or that was joined.
     discovery_heard: Time,
     discovered_at: Time,
+    /// Before this, a node with another key is no news.
+    other_key_quiet_until: Time,
     alarm_at: Time,
     /// No later than `discovered_at`, `alarm_at` and the watches, so that a turn checks only this.
     rare_timer: Time,
@@ -136,6 +138,7 @@ impl<M: Memory, S: Subscribers<M::Bytes>> Node<M, S> {
             announcements: Backoff::new(Duration::from_millis(10), Duration::from_secs(1)),
             discovery_heard: now,
             discovered_at: now + DISCOVERY_TIME,
+            other_key_quiet_until: now,
             alarm_at: Time::NEVER,
             rare_timer: now + DISCOVERY_TIME,
             surveys: BTreeMap::new(),
@@ -216,6 +219,10 @@ impl<M: Memory, S: Subscribers<M::Bytes>> Node<M, S> {
         self.mesh.admit(private_data, self.now)
     }
 
+    pub fn set_seeds(&mut self, addresses: &[SocketAddr]) {
+        self.mesh.set_seeds(addresses, self.now);
+    }
+
     pub fn link_established(&mut self, link: LinkId, private_data: &[u8]) {
         self.mesh.established(link, private_data, self.now);
         self.act_on_notices();
@@ -227,7 +234,10 @@ impl<M: Memory, S: Subscribers<M::Bytes>> Node<M, S> {
     }
 
     pub fn link_failed(&mut self, link: LinkId, cause: Fault) {
-        self.mesh.fail(link, cause, self.now);
+        match cause {
+            Fault::KeyRefused => self.mesh.refused(link, Some(Refusal::Key), self.now),
+            _ => self.mesh.fail(link, cause, self.now),
+        }
         self.act_on_notices();
     }
 

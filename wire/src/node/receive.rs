@@ -1,15 +1,18 @@
 //! The way up: from packets and datagrams to the handler of each frame.
 
 use std::ops::Range;
+use std::time::Duration;
 
 use super::{Node, Question, ToSelf};
 use crate::control::Control;
 use crate::frame::{ACKNOWLEDGE, DATAGRAM_HEADER, Data, Frame, Frames, Malformed, PROBE, REPAIR};
-use crate::{Fault, LinkId, Memory, NodeId, Output, Piece, Source, Subscribers};
+use crate::{Event, Fault, LinkId, Memory, NodeId, Output, Piece, Source, Subscribers, Time};
 
 /// Under a flood of datagrams, questions are answered after this many turns, or this many pile up.
 const LONGEST_DEFERRAL: u32 = 512;
 const MAX_QUESTIONS: usize = 4096;
+const OTHER_KEY_ANSWER: Duration = Duration::from_millis(100);
+const OTHER_KEY_QUIET: Duration = Duration::from_secs(600);
 
 impl<M: Memory, S: Subscribers<M::Bytes>> Node<M, S> {
     #[inline(never)]
@@ -72,11 +75,28 @@ impl<M: Memory, S: Subscribers<M::Bytes>> Node<M, S> {
     #[inline(never)]
     pub fn receive_datagram(&mut self, bytes: &M::Bytes, place: Range<usize>) {
         let frames = Frames { bytes, place: place.start + DATAGRAM_HEADER..place.end };
-        match (self.header.sender_of(&bytes[place]), frames.clone().only_data()) {
+        let datagram = &bytes[place];
+        match (self.header.sender_of(datagram), frames.clone().only_data()) {
             (Some(node), _) if node == self.settings.node => {}
             (Some(node), Some(data)) => self.receive_data(node, &data, Some(bytes)),
             (Some(node), None) if self.read_datagram(node, frames, bytes).is_ok() => {}
-            _ => self.stats.stray_datagrams += 1,
+            _ => self.count_stray(datagram),
+        }
+    }
+
+    /// A node with another key is answered soon, so that its user is told too.
+    #[cold]
+    #[inline(never)]
+    fn count_stray(&mut self, datagram: &[u8]) {
+        self.stats.stray_datagrams += 1;
+        if !self.header.has_other_key(datagram) {
+            return;
+        } else if self.announce_at != Time::NEVER {
+            self.announce_at = self.announce_at.min(self.now + OTHER_KEY_ANSWER);
+        }
+        if self.other_key_quiet_until <= self.now {
+            self.other_key_quiet_until = self.now + OTHER_KEY_QUIET;
+            self.outputs.push_back(Event::OtherKey.into());
         }
     }
 

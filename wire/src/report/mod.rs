@@ -67,6 +67,8 @@ pub struct PeerReport {
     pub name: Name,
     pub address: Option<SocketAddr>,
     pub has_link: bool,
+    /// Of the protocol on that link.
+    pub version: Option<u8>,
     pub round_trip: Duration,
 }
 
@@ -133,7 +135,8 @@ pub enum Row {
 }
 
 impl NodeReport {
-    pub(crate) fn of(PeerReport { name, address, round_trip, .. }: PeerReport) -> Self {
+    #[doc(hidden)]
+    pub fn of(PeerReport { name, address, round_trip, .. }: PeerReport) -> Self {
         let (summary, stats, health, incidents, multicast) = Default::default();
         let (peers, ids, publishers, subscribers) = Default::default();
         Self {

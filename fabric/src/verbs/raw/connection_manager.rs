@@ -3,7 +3,7 @@
 use std::cell::RefCell;
 use std::ffi::c_void;
 use std::io;
-use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr, SocketAddrV4};
+use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::os::fd::OwnedFd;
 use std::ptr::{self, NonNull};
 use std::rc::Rc;
@@ -28,6 +28,7 @@ const RETRIES: u8 = 6;
 const RECEIVER_NOT_READY_RETRIES: u8 = 7;
 /// 4.096 us << 15 = 134 ms for each retry.
 const ACK_TIMEOUT: u8 = 15;
+const OPTION_TRAFFIC_CLASS: i32 = 0;
 const OPTION_ACK_TIMEOUT: i32 = 3;
 
 struct RawChannel(NonNull<sys::rdma_event_channel>);
@@ -216,11 +217,6 @@ fn as_raw(address: &SockAddr) -> *mut libc::sockaddr {
     address.as_ptr().cast_mut().cast()
 }
 
-/// The same bytes every time, padding included, which is how a leave finds its join.
-fn group_address(group: Ipv4Addr) -> SockAddr {
-    SocketAddrV4::new(group, 0).into()
-}
-
 fn parameters(private_data: &[u8], depth: ReadDepth) -> sys::rdma_conn_param {
     sys::rdma_conn_param {
         private_data: private_data.as_ptr().cast(),
@@ -339,11 +335,17 @@ impl CmId {
 
     /// Kernels without the option keep their slower default, and heartbeats notice first.
     fn shorten_ack_timeout(&self) {
-        let mut value = ACK_TIMEOUT;
+        let _ = self.set_option(OPTION_ACK_TIMEOUT, ACK_TIMEOUT);
+    }
+
+    /// On InfiniBand it is the class of service that the manager's policy gives a service level.
+    pub fn set_traffic_class(&self, class: u8) -> io::Result<()> {
+        self.set_option(OPTION_TRAFFIC_CLASS, class)
+    }
+
+    fn set_option(&self, name: i32, mut value: u8) -> io::Result<()> {
         // SAFETY: the id is live, and the option is one byte.
-        unsafe {
-            sys::rdma_set_option(self.get(), 0, OPTION_ACK_TIMEOUT, (&raw mut value).cast(), 1)
-        };
+        checked(unsafe { sys::rdma_set_option(self.get(), 0, name, (&raw mut value).cast(), 1) })
     }
 
     pub fn connect(&self, private_data: &[u8], depth: ReadDepth) -> io::Result<()> {
@@ -371,9 +373,15 @@ impl CmId {
         checked(unsafe { sys::rdma_disconnect(self.get()) })
     }
 
+    /// The same bytes every time, padding included, which is how a leave finds its join.
+    fn group_address(&self, group: Ipv4Addr) -> SockAddr {
+        let local = addresses_of(self.fields())[0].map_or(group.into(), |source| source.ip());
+        SocketAddr::new(crate::tuning::group_for(local, group), 0).into()
+    }
+
     pub(super) fn join(&self, group: Ipv4Addr, membership: Membership) -> io::Result<()> {
         const ADDRESS_AND_FLAGS: u32 = 0b11;
-        let address = group_address(group);
+        let address = self.group_address(group);
         let mut attributes = sys::rdma_cm_join_mc_attr_ex {
             comp_mask: ADDRESS_AND_FLAGS,
             join_flags: (membership == Membership::SendOnly).into(),
@@ -391,7 +399,9 @@ impl CmId {
             entry.update(|row| row.groups.retain(|it| *it != group))
         });
         // SAFETY: the id is live. No event is unacknowledged, so this cannot deadlock.
-        checked(unsafe { sys::rdma_leave_multicast(self.get(), as_raw(&group_address(group))) })
+        checked(unsafe {
+            sys::rdma_leave_multicast(self.get(), as_raw(&self.group_address(group)))
+        })
     }
 }
 

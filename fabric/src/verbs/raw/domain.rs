@@ -19,7 +19,7 @@ use crate::error::Doing;
 use crate::memory::{Bytes, Pool};
 use crate::os::Plain;
 use crate::sizes::Sizes;
-use crate::{Error, RemoteBytes, Result};
+use crate::{Error, RemoteBytes, Result, Tuning};
 
 /// Own addresses stand near the front of a GID table that may have thousands of entries.
 const GIDS_SEARCHED: c_int = 64;
@@ -226,12 +226,14 @@ pub struct GroupAddress {
 }
 
 impl GroupAddress {
-    pub fn new(domain: &Rc<Domain>, mut route: GroupRoute) -> io::Result<Self> {
-        // On RoCE, older kernels leave these uninitialized. Links use zeros too.
+    pub fn new(domain: &Rc<Domain>, mut route: GroupRoute, tuning: &Tuning) -> io::Result<Self> {
+        let to = &mut route.0.ah_attr;
+        // On RoCE the kernel fills in none of these. On InfiniBand they are the administrator's to choose.
         if port_of(&domain.anchor).link_layer == ETHERNET {
-            let to = &mut route.0.ah_attr;
-            (to.sl, to.grh.traffic_class, to.grh.flow_label) = (0, 0, 0);
+            (to.sl, to.grh.flow_label) = (tuning.service_level.unwrap_or(0), 0);
+            to.grh.traffic_class = tuning.traffic_class().unwrap_or(0);
         }
+        to.grh.hop_limit = tuning.hop_limit.unwrap_or(to.grh.hop_limit);
         // SAFETY: the domain is kept, and dropped after the handle.
         let raw = unsafe {
             let created = sys::ibv_create_ah(domain.protection.get(), &mut route.0.ah_attr);

@@ -147,7 +147,7 @@ impl QueuePair {
         })
     }
 
-    pub fn take_datagram(&self, completion: &WorkCompletion) -> Option<Bytes> {
+    pub fn take_datagram(&self, completion: &WorkCompletion) -> Option<Buffer> {
         self.receives.borrow_mut().take(completion)
     }
 

@@ -7,7 +7,7 @@ use std::ptr;
 
 use super::completion_queue::{Work, WorkCompletion};
 use super::{Owned, checked, sys};
-use crate::memory::{Buffer, Bytes, Carver, Pool};
+use crate::memory::{Buffer, Carver, Pool};
 use crate::os::Plain;
 use crate::sizes::{DATAGRAM_SLOT, LINK_PACKET};
 
@@ -73,14 +73,14 @@ impl Receives {
     }
 
     /// Frees the slot, and gives what was received if the receive succeeded.
-    pub fn take(&mut self, completion: &WorkCompletion) -> Option<Bytes> {
+    pub fn take(&mut self, completion: &WorkCompletion) -> Option<Buffer> {
         let slot = completion.number();
         let posted = self.posted.get_mut(slot as usize)?;
         let buffer = posted.take_if(|_| completion.is(self.work, self.serial))?;
         self.vacant.push(slot);
         let (size, skip, header) = self.layout();
         (completion.succeeded() && (header..=size - skip).contains(&completion.len()))
-            .then(|| buffer.freeze(skip + header..skip + completion.len()))
+            .then(|| buffer.narrow(skip + header..skip + completion.len()))
     }
 }
 
@@ -113,7 +113,7 @@ impl SharedReceives {
         })
     }
 
-    pub fn take(&self, completion: &WorkCompletion) -> Option<Bytes> {
+    pub fn take(&self, completion: &WorkCompletion) -> Option<Buffer> {
         self.receives.borrow_mut().take(completion)
     }
 }

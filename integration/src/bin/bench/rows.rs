@@ -171,6 +171,14 @@ fn messaging(rows: &mut Rows, readings: &Readings) {
         add(work, readings.figure(work, system, Rate), readings.figure(work, INLINE, Rate), 0.95);
     }
 
+    for work in ["with a key, 1 KiB", "with a key, 1 MiB"] {
+        add(work, readings.best(work, OURS_KEYED, Rate), readings.best(work, OURS, Rate), 0.5);
+    }
+    let [keyed, plain] =
+        [OURS_KEYED, OURS].map(|it| readings.best("with a key, round trip", it, P50));
+    let budget = plain.and_then(|it| constant("plain, and 1 µs", P50, it.median + 1.0));
+    add("with a key, round trip p50", keyed, budget, 1.0);
+
     let [scraped, plain] =
         ["fabricast-inline-scraped", INLINE].map(|it| readings.figure(SCRAPED, it, Rate));
     add(SCRAPED, scraped, plain, 0.98);

@@ -12,6 +12,7 @@ pub const OURS: &[&str] = &[INLINE, TYPED];
 pub const INLINE: &str = "fabricast-inline";
 pub const TYPED: &str = "fabricast-typed";
 pub const OURS_MULTICAST: &[&str] = &["fabricast-inline-multicast", "fabricast-typed-multicast"];
+pub const OURS_KEYED: &[&str] = &["fabricast-inline-keyed", "fabricast-typed-keyed"];
 pub const OURS_LOCAL: &[&str] = &["fabricast-inline-local", "fabricast-typed-local"];
 pub const OURS_REQUESTS: &[&str] = &["fabricast-inline-requests", "fabricast-requests"];
 pub const OURS_BESIDE_LONG: &[&str] = &["fabricast-inline-long", "fabricast-typed-long"];
@@ -124,6 +125,9 @@ fn messaging() -> Vec<Work> {
     let mut works = vec![
         work("requests", ping.clone(), &[OURS, OURS_REQUESTS, &["nats-requests"]]),
         work("beside a stalled topic", of(1024), &[&[INLINE, "fabricast-inline-stalled"]]),
+        work("with a key, 1 KiB", of(1 << 10), &[OURS, OURS_KEYED]),
+        work("with a key, 1 MiB", of(1 << 20), &[OURS, OURS_KEYED]),
+        work("with a key, round trip", ping.clone(), &[&[INLINE], &OURS_KEYED[..1]]),
         work(SCRAPED, of(64), &[&[INLINE, "fabricast-inline-scraped"]]),
         work(
             "beside 256 MiB messages",

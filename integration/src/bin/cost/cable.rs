@@ -61,7 +61,7 @@ impl End {
                 start + part.len()
             });
             let packet =
-                Completion::Packet { token: there.link.get(), bytes: buffer.freeze(0..end) };
+                Completion::Packet { token: there.link.get(), bytes: buffer.narrow(0..end) };
             there.completions.borrow_mut().push(packet);
             here.unsignalled.update(|slots| slots + 1);
             if send.signal {

@@ -7,8 +7,7 @@ use std::rc::Rc;
 use anyhow::{Context, Result, ensure};
 use fabricast_fabric::memory::{Carver, Pool};
 use fabricast_fabric::{
-    AddressHandle, Completion, Device, EventKind, Hints, Membership, Multicast, SendRequest, Token,
-    verbs,
+    AddressHandle, Completion, Device, EventKind, Membership, Multicast, SendRequest, Token, verbs,
 };
 use fabricast_workload::{Seat, Stamp, Transport};
 
@@ -30,8 +29,10 @@ struct Datagrams {
 pub fn play(seat: &Seat, stream: TcpStream) -> Result<()> {
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
     tokio::task::LocalSet::new().block_on(&runtime, async {
-        let (fabric, pool) =
-            (verbs(seat.address.into(), Hints::Spare)?, Pool::new(6 << 20, Default::default())?);
+        let (fabric, pool) = (
+            verbs(seat.address.into(), Default::default())?,
+            Pool::new(6 << 20, Default::default())?,
+        );
         let device = fabric.open(Token(0), &pool)?;
         let queue = device.multicast(Token(1))?;
         let [ours, theirs] = [seat.plan.role, seat.plan.role.opposite()].map(group_of);

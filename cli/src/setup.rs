@@ -1,0 +1,49 @@
+//! `fabricast keygen` and `fabricast config`.
+
+use std::fs::File;
+use std::io::Write;
+use std::os::unix::fs::OpenOptionsExt;
+use std::path::Path;
+
+use anyhow::{Context, Result};
+use fabricast::{ConfigBuilder, Keys, Layer, Setting};
+
+use crate::output::{Format, or_dash, table};
+use crate::tell;
+
+pub fn keygen(path: &Path) -> Result<()> {
+    let keys = Keys::generate()?;
+    let created = File::options().write(true).create_new(true).mode(0o600).open(path);
+    let mut file =
+        created.with_context(|| format!("cannot make {path:?}, and no file is ever replaced"))?;
+    let written = file.write_all(keys.reveal().as_bytes()).and_then(|()| file.sync_all());
+    written
+        .inspect_err(|_| drop(std::fs::remove_file(path)))
+        .with_context(|| format!("cannot write {path:?}"))?;
+    tell(format_args!(
+        "{path:?} has the key {}; copy it to every host, and give it as --key-file",
+        keys.fingerprints().concat()
+    ));
+    Ok(())
+}
+
+pub fn config(builder: ConfigBuilder, format: Format) -> Result<()> {
+    let fingerprints =
+        builder.clone().build()?.keys().map(|keys| keys.fingerprints().join(" and "));
+    let settings = builder.explain()?;
+    let row = |Setting { name, value, from, .. }: &Setting| {
+        let from = match from {
+            Layer::Default => "default".into(),
+            Layer::File(path) => path.display().to_string(),
+            Layer::Variable(name) => name.clone(),
+            Layer::Program => "flag".into(),
+        };
+        let keys =
+            fingerprints.as_ref().filter(|_| *name == "key_file").map(|it| format!(" ({it})"));
+        [name.to_string(), or_dash(value.as_ref()) + &keys.unwrap_or_default(), from]
+            .map(|it| it.escape_debug().to_string())
+    };
+    format
+        .print(&settings, || table(["SETTING", "VALUE", "FROM"], settings.iter().map(row)))
+        .map(drop)
+}

@@ -1,0 +1,93 @@
+//! The UDP socket for multicast, on IPv4 or IPv6.
+
+use std::io;
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
+
+use rustix::net::sockopt;
+use socket2::{Domain, Socket, Type};
+
+use super::batch;
+use super::device::Sockets;
+use crate::SOCKET_BUFFER;
+use crate::tuning::group_for;
+
+pub struct Udp {
+    pub socket: Socket,
+    local: IpAddr,
+    interface: u32,
+    port: u16,
+}
+
+impl Udp {
+    pub fn open(sockets: &Sockets, interface: &str) -> io::Result<Self> {
+        let (local, port) = (sockets.address, sockets.tuning.multicast_port);
+        let socket = Socket::new(
+            Domain::for_address((local, port).into()),
+            Type::DGRAM.nonblocking(),
+            None,
+        )?;
+        let index = rustix::net::netdevice::name_to_index(&socket, interface)?;
+        let udp = Self { socket, local, interface: index, port };
+        let (socket, hops) = (&udp.socket, sockets.tuning.hop_limit.unwrap_or(1).into());
+        socket.set_reuse_address(true)?;
+        // Groups need the wildcard address; the device keeps every other network out.
+        socket.bind_device(Some(interface.as_bytes()))?;
+        udp.aim(socket)?;
+        sockets.set_traffic_class(socket.into())?;
+        // A datagram above a lowered MTU must fail, so that the size is measured again.
+        if local.is_ipv4() {
+            socket.bind(&SocketAddr::from((Ipv4Addr::UNSPECIFIED, port)).into())?;
+            socket.set_multicast_all_v4(false).and(socket.set_multicast_ttl_v4(hops))?;
+            sockopt::set_ip_mtu_discover(socket, sockopt::Ipv4PathMtuDiscovery::DO)?;
+        } else {
+            socket
+                .set_only_v6(true)
+                .and(socket.bind(&SocketAddr::from((Ipv6Addr::UNSPECIFIED, port)).into()))?;
+            socket.set_multicast_all_v6(false).and(socket.set_multicast_hops_v6(hops))?;
+            sockopt::set_ipv6_mtu_discover(socket, sockopt::Ipv6PathMtuDiscovery::DO)?;
+        }
+        socket.set_recv_buffer_size(SOCKET_BUFFER)?;
+        socket.set_send_buffer_size(SOCKET_BUFFER)?;
+        // Both only add speed: the first needs a privilege, the second Linux 5.0.
+        let _ =
+            batch::set_option(socket, libc::SOL_SOCKET, libc::SO_RCVBUFFORCE, SOCKET_BUFFER as _);
+        let _ = batch::set_option(socket, libc::SOL_UDP, libc::UDP_GRO, 1);
+        Ok(udp)
+    }
+
+    fn aim(&self, socket: &Socket) -> io::Result<()> {
+        match self.local {
+            IpAddr::V4(local) => socket.set_multicast_if_v4(&local),
+            IpAddr::V6(_) => socket.set_multicast_if_v6(self.interface),
+        }
+    }
+
+    #[inline]
+    pub fn address_of(&self, group: Ipv4Addr) -> SocketAddr {
+        (group_for(self.local, group), self.port).into()
+    }
+
+    /// What the interface's MTU leaves for a datagram.
+    pub fn largest(&self) -> io::Result<usize> {
+        let probe = Socket::new(self.socket.domain()?, Type::DGRAM, None)?;
+        self.aim(&probe)?;
+        // Connecting looks the route up, and sends nothing.
+        probe.connect(&self.address_of(Ipv4Addr::new(239, 0, 0, 1)).into())?;
+        let (mtu, headers) = if self.local.is_ipv4() {
+            (sockopt::ip_mtu(&probe)?, 28)
+        } else {
+            (sockopt::ipv6_mtu(&probe)?, 48)
+        };
+        Ok(mtu.saturating_sub(headers) as usize)
+    }
+
+    pub fn set_member(&self, group: Ipv4Addr, is_member: bool) -> io::Result<()> {
+        match (group_for(self.local, group), self.local, is_member) {
+            (IpAddr::V6(group), _, true) => self.socket.join_multicast_v6(&group, self.interface),
+            (IpAddr::V6(group), _, false) => self.socket.leave_multicast_v6(&group, self.interface),
+            (_, IpAddr::V4(local), true) => self.socket.join_multicast_v4(&group, &local),
+            (_, IpAddr::V4(local), false) => self.socket.leave_multicast_v4(&group, &local),
+            _ => Ok(()),
+        }
+    }
+}
