@@ -135,9 +135,14 @@ fn with_broker(
     signals::say_goodbye_on(caught, (broker.clone(), timeout), is_subscriber);
     let outcome = command(&broker);
     signals::shut_down(&broker, timeout);
-    let is_shut_out = reporter.join().unwrap_or(false);
+    // A subscriber has shown the events, and may have only been passed by a stranger.
+    let is_shut_out = reporter.join().unwrap_or(false) && !is_subscriber;
     outcome.and_then(|status| {
-        if is_shut_out { Err(anyhow!("no node would have this one")) } else { Ok(status) }
+        if is_shut_out {
+            Err(anyhow!("the only nodes that were found have another key or other settings"))
+        } else {
+            Ok(status)
+        }
     })
 }
 

@@ -14,8 +14,7 @@ use crate::tell;
 pub fn keygen(path: &Path) -> Result<()> {
     let keys = Keys::generate()?;
     let created = File::options().write(true).create_new(true).mode(0o600).open(path);
-    let mut file =
-        created.with_context(|| format!("cannot make {path:?}, and no file is ever replaced"))?;
+    let mut file = created.with_context(|| format!("cannot make a new file {path:?}"))?;
     let written = file.write_all(keys.reveal().as_bytes()).and_then(|()| file.sync_all());
     written
         .inspect_err(|_| drop(std::fs::remove_file(path)))
@@ -28,9 +27,8 @@ pub fn keygen(path: &Path) -> Result<()> {
 }
 
 pub fn config(builder: ConfigBuilder, format: Format) -> Result<()> {
-    let fingerprints =
-        builder.clone().build()?.keys().map(|keys| keys.fingerprints().join(" and "));
-    let settings = builder.explain()?;
+    let (config, settings) = builder.explain()?;
+    let fingerprints = config.keys().map(|keys| keys.fingerprints().join(" and "));
     let row = |Setting { name, value, from, .. }: &Setting| {
         let from = match from {
             Layer::Default => "default".into(),

@@ -112,6 +112,10 @@ impl Greeting {
         self.flags & OBSERVER != 0
     }
 
+    pub fn is_sealed(&self) -> bool {
+        self.flags & SEALED != 0
+    }
+
     pub fn node(&self) -> NodeId {
         NodeId(self.node.get())
     }

@@ -158,18 +158,19 @@ impl ConfigBuilder {
 
     /// Reads the layers, and checks every key and value.
     pub fn build(self) -> Result<Config, ConfigError> {
-        self.read().map(|(config, _)| config).map_err(ConfigError)
+        self.read().map(|(config, _)| config).map_err(ConfigError::hiding_keys)
     }
 
-    /// Like [`build`](Self::build), but gives every setting that is in effect, and where it came from.
-    pub fn explain(self) -> Result<Vec<Setting>, ConfigError> {
-        let (config, mut layers) = self.read().map_err(ConfigError)?;
+    /// Like [`build`](Self::build), but also gives every setting that is in effect, and where it came from.
+    pub fn explain(self) -> Result<(Config, Vec<Setting>), ConfigError> {
+        let (config, mut layers) = self.read().map_err(ConfigError::hiding_keys)?;
         let setting = |rule: &Rule| Setting {
             name: rule.name,
             value: (rule.show)(&config),
             from: layers.remove(rule.name).map_or(Layer::Default, |it| it.0),
         };
-        Ok(RULES.iter().map(setting).collect())
+        let settings = RULES.iter().map(setting).collect();
+        Ok((config, settings))
     }
 
     fn read(self) -> Result<(Config, Values), String> {
@@ -188,14 +189,14 @@ impl ConfigBuilder {
         for (rule, (layer, value)) in
             RULES.iter().filter_map(|rule| Some((rule, values.get(rule.name)?)))
         {
-            let applied = text_of(value.clone()).and_then(|text| match text.trim() {
-                // Or the error would print it.
-                text if Keys::parse(text).is_ok() && rule.name == "key_file" => {
-                    Err("it is a key, and not the path of a file".into())
-                }
-                text => {
-                    (rule.apply)(&mut config, text).map_err(|reason| format!("{text:?} {reason}"))
-                }
+            let applied = text_of(value.clone()).and_then(|text| {
+                let text = match (rule.name, layer) {
+                    ("key_file", Layer::File(file)) => {
+                        file.with_file_name("").join(text.trim()).display().to_string()
+                    }
+                    _ => text.trim().into(),
+                };
+                (rule.apply)(&mut config, &text).map_err(|reason| format!("{text:?} {reason}"))
             });
             applied.map_err(|reason| format!("bad `{}`{}: {reason}", rule.name, layer.place()))?;
         }

@@ -22,7 +22,6 @@ fn read(path: &Path) -> io::Result<Zeroizing<Vec<u8>>> {
 pub fn read_text(path: &Path) -> Result<String, String> {
     let bytes = read(path).map_err(|error| format!("cannot read {path:?}: {error}"))?;
     match encoding_rs::UTF_8.decode(&bytes) {
-        // An error in TOML would show its line.
         _ if Keys::parse(&bytes).is_ok() => {
             Err(format!("{path:?} is a key file; give it as `key_file`"))
         }

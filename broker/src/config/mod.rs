@@ -42,6 +42,15 @@ pub enum Fabric {
 #[error("{0}")]
 pub struct ConfigError(String);
 
+impl ConfigError {
+    /// An error repeats what was given, which may be a key in the wrong place.
+    fn hiding_keys(words: String) -> Self {
+        let runs = words.split(|it: char| !it.is_ascii_hexdigit());
+        let keys = runs.filter(|run| run.len() >= 32);
+        Self(keys.fold(words.clone(), |words, key| words.replace(key, "<what looks like a key>")))
+    }
+}
+
 /// A broker's settings, checked. The default stays on this host.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Config {

@@ -83,19 +83,25 @@ rules! {
 
 /// Refuses settings that contradict each other, and fits the defaults to what was given.
 pub fn reconcile(config: &mut Config, is_given: impl Fn(&str) -> bool) -> Result<()> {
-    let (half, hashed) = (config.memory_limit / 2, 0..=u32::from(config.topic_groups));
-    for (name, size) in [
-        ("max_message_size", &mut config.max_message_size),
-        ("max_history_size", &mut config.max_history_size),
-    ] {
-        if *size > half && is_given(name) {
+    // A stream holds several messages at once, each in a block up to twice its size.
+    let mut pool_size = config.pool_size.unwrap_or(0);
+    let shares = [
+        ("max_message_size", &mut config.max_message_size, 16),
+        ("max_history_size", &mut config.max_history_size, 4),
+        ("pool_size", &mut pool_size, 4),
+    ];
+    for (name, size, parts) in shares {
+        if !is_given("memory_limit") {
+            config.memory_limit = config.memory_limit.max(*size * parts);
+        } else if *size > config.memory_limit / parts && is_given(name) {
+            let limit = bytes(config.memory_limit);
             return Err(format!(
-                "`{name}` is more than half of `memory_limit`, which is {}",
-                bytes(half * 2)
+                "`{name}` is more than 1/{parts} of `memory_limit`, which is {limit}"
             ));
         }
-        *size = half.min(*size);
+        *size = (config.memory_limit / parts).min(*size);
     }
+    let hashed = 0..=u32::from(config.topic_groups);
     let pinned = config
         .pinned_groups
         .iter()
@@ -105,10 +111,9 @@ pub fn reconcile(config: &mut Config, is_given: impl Fn(&str) -> bool) -> Result
         pinned.iter().filter(|it| !hashed.contains(it)).count() + usize::from(config.topic_groups);
     let (Port::Fixed(port) | Port::Preferred(port)) = config.port;
     let contradictions = [
-        (config.pool_size > Some(half), "`pool_size` is more than half of `memory_limit`"),
         (
             is_given("send_buffer")
-                && config.pool_size.is_some_and(|pool| config.send_buffer > pool / 4),
+                && config.send_buffer > config.pool_size.unwrap_or(config.memory_limit / 4) / 4,
             "`send_buffer` is more than a quarter of `pool_size`",
         ),
         (pinned.contains(&0), "`pinned_groups` has `multicast_group`, which is for discovery"),

@@ -1,3 +1,5 @@
+use fabricast::Keys;
+
 use crate::*;
 
 fn from_file(contents: &[u8]) -> Result<Config, String> {
@@ -41,7 +43,8 @@ fn an_unknown_key_or_a_bad_value_is_named() {
         ("pinned_groups = ['a.b=239.192.76.0']", "for discovery"),
         ("topic_groups = 19\npinned_groups = ['a=239.1.1.1']", "lower `topic_groups`"),
         ("pool_size = '4MiB'\nsend_buffer = '2MiB'", "a quarter of `pool_size`"),
-        ("memory_limit = '64MiB'\nmax_message_size = '33MiB'", "half of `memory_limit`"),
+        ("memory_limit = '64MiB'\nmax_message_size = '5MiB'", "1/16 of `memory_limit`"),
+        ("memory_limit = '16MiB'\nsend_buffer = '1GiB'", "a quarter of `pool_size`"),
         ("fabric = 'socket'\nservice_level = 3", "set `dscp`"),
     ] {
         let error = from_file(line.as_bytes()).unwrap_err();
@@ -98,12 +101,64 @@ fn a_peer_with_other_multicast_settings_is_refused_by_name() {
 fn past_the_memory_limit_a_message_is_refused_and_the_stream_goes_on() {
     let broker = Cluster::new().with("memory_limit", "64MiB").start("a");
     let mut subscriber = broker.subscribe::<[u8]>("*").unwrap();
-    let [mut first, mut second] = ["a", "b"].map(|topic| broker.publisher::<[u8]>(topic).unwrap());
-    let message = vec![1; 30 << 20];
-    wait(first.publish(&message)).unwrap();
-    let held = wait(subscriber.recv()).unwrap();
-    assert!(wait(second.publish(&message)).unwrap_err().to_string().contains("`memory_limit`"));
-    drop((held, first));
-    wait_until(|| second.try_publish(&message).is_ok());
-    assert_eq!(wait(subscriber.recv()).unwrap().sequence(), 0);
+    let (mut publisher, message) = (broker.publisher::<[u8]>("a").unwrap(), vec![1; 3 << 20]);
+    let mut held = Vec::new();
+    let refusal = loop {
+        match wait(publisher.publish(&message)) {
+            Ok(_) => held.push(wait(subscriber.recv()).unwrap()),
+            Err(refusal) => break refusal,
+        }
+        assert!(held.len() * message.len() < 64 << 20);
+    };
+    assert!(refusal.to_string().contains("`memory_limit`"));
+    let next = std::mem::take(&mut held).len() as u64;
+    wait_until(|| publisher.try_publish(&message).is_ok());
+    assert_eq!(wait(subscriber.recv()).unwrap().sequence(), next);
+}
+
+#[test]
+fn the_longest_messages_flow_under_a_low_memory_limit() {
+    for (limit, is_sealed) in
+        [(16 << 20, false), (16 << 20, true), (64 << 20, false), (64 << 20, true)]
+    {
+        let (cluster, keys) = (Cluster::new(), Keys::generate().unwrap());
+        let config = |name| {
+            let node = cluster.node(name).memory_limit(limit);
+            if is_sealed { node.keys(keys.clone()) } else { node }.build().unwrap()
+        };
+        let message = vec![1; config("a").max_message_size()];
+        let [a, b] = ["a", "b"].map(|name| Broker::start(config(name)).unwrap());
+        let mut subscriber = b.subscribe::<[u8]>("t").unwrap();
+        let mut publisher = a.publisher::<[u8]>("t").unwrap();
+        wait(publisher.wait_for_subscribers(1)).unwrap();
+        std::thread::scope(|threads| {
+            threads.spawn(|| {
+                (0..20).for_each(|_| assert!(*wait(subscriber.recv()).unwrap() == message[..]))
+            });
+            for _ in 0..20 {
+                wait(publisher.publish(&message)).unwrap();
+            }
+        });
+    }
+}
+
+#[test]
+fn a_key_in_the_wrong_place_is_not_repeated() {
+    let key = "a1".repeat(32);
+    let errors = [
+        from_file(format!("key_file = {key}").as_bytes()).unwrap_err(),
+        from_file(format!("key_file = '{key},{key}'").as_bytes()).unwrap_err(),
+        from_file(format!("{key}\n").repeat(3).as_bytes()).unwrap_err(),
+        Config::builder().file(&key).build().unwrap_err().to_string(),
+    ];
+    assert!(errors.iter().all(|it| !it.contains("a1a1")), "{errors:?}");
+}
+
+#[test]
+fn a_key_file_is_found_beside_the_file_that_names_it() {
+    let (folder, keys) = (tempfile::tempdir().unwrap(), Keys::generate().unwrap());
+    std::fs::write(folder.path().join("key"), keys.reveal()).unwrap();
+    std::fs::write(folder.path().join("node.toml"), "key_file = 'key'").unwrap();
+    let config = Config::builder().file(folder.path().join("node.toml")).build().unwrap();
+    assert_eq!(config.keys(), Some(&keys));
 }

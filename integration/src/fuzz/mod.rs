@@ -63,7 +63,7 @@ fn settings(bytes: &[u8]) {
     // From loopback, names would be looked up.
     let builder = if has_peers { builder.bind("192.0.2.1") } else { builder };
     match builder.clone().explain() {
-        Ok(settings) => {
+        Ok((_, settings)) => {
             let given = settings.into_iter().filter(|it| it.from != fabricast::Layer::Default);
             let again = given.fold(Config::builder(), |again, it| {
                 again.set(it.name, it.value.unwrap_or_default())

@@ -255,18 +255,26 @@ impl Mesh {
     }
 
     fn peer_or_new(&mut self, node: NodeId, now: Time) -> Option<&mut Peer> {
-        self.has_room_for(node).then(|| {
-            self.peers.entry(node).or_insert_with(|| Peer {
-                name: Name::lossy(""),
-                address: None,
-                standing: Standing::Unmet,
-                link: None,
-                heard: now,
-                round_trip: Duration::ZERO,
-                broken: None,
-                soundings: Heard::Nothing,
-            })
-        })
+        if !self.has_room_for(node) {
+            self.forget(self.longest_unmet()?, now);
+        }
+        Some(self.peers.entry(node).or_insert_with(|| Peer {
+            name: Name::lossy(""),
+            address: None,
+            standing: Standing::Unmet,
+            link: None,
+            heard: now,
+            round_trip: Duration::ZERO,
+            broken: None,
+            soundings: Heard::Nothing,
+        }))
+    }
+
+    /// It gives way to a new node, or replayed announcements could fill the table.
+    fn longest_unmet(&self) -> Option<NodeId> {
+        let unmet =
+            self.peers.iter().filter(|(_, it)| it.standing == Standing::Unmet && it.link.is_none());
+        unmet.min_by_key(|(_, it)| it.heard).map(|(node, _)| *node)
     }
 
     fn has_room_for(&self, node: NodeId) -> bool {
@@ -326,7 +334,9 @@ impl Mesh {
         let mut links = others.filter_map(|peer| peer.link.as_ref());
         links.all(|link| link.synced)
             && self.diallers.values().all(|dialler| dialler.has_failed)
-            && self.attempts.values().all(|attempt| matches!(attempt.role, Role::Dialling(_)))
+            // Anyone can connect, so with a key only what is authentic is waited for.
+            && (self.greeting.is_sealed()
+                || self.attempts.values().all(|attempt| matches!(attempt.role, Role::Dialling(_))))
     }
 
     pub fn goodbye(&mut self, node: NodeId, now: Time) {
