@@ -10,6 +10,9 @@ usage() {
 ./x test          lints, each feature set, and every test
 ./x test ARGS     only `cargo test ARGS`, with the lab: ./x test --test delivery
 ./x bench [ARGS]  Fabricast beside its peers, in about 40 minutes; see --help
+./x wide [WORD]   time each feature through each interface, at odd sizes
+./x soak [ARGS]   every feature under random faults, for 30 minutes; see --help
+./x hardware HERE THERE [LOGIN]   test and measure two real hosts, by their RDMA addresses
 ./x fuzz TARGET [SECONDS]   feed a parser or a node arbitrary bytes, for 20 minutes
 ./x sim SEED      replay one run of the simulator, with all that happens
 ./x sim FIRST N   run N seeds
@@ -132,6 +135,8 @@ run_tests() {
   fi
   step "tests"
   install valgrind
+  # The test of licences reads every manifest, and has no network.
+  cargo fetch --locked --target host-tuple
   cargo build --workspace "${features[@]}"
   cargo build --release --workspace --bin cost "${features[@]}"
   [[ " $* " == *" -- "* ]] || selection+=(--)
@@ -160,6 +165,29 @@ bench() {
   integration/isolate "$target/release/bench" "$@"
 }
 
+wide() {
+  install build-essential iproute2
+  cargo build --release --workspace --no-default-features --bin fabricast --bin wide
+  integration/isolate "$target/release/wide" "$@"
+}
+
+soak() {
+  choose_binding
+  prepare_lab || { no_lab; exit 1; }
+  cargo build --release --workspace --bin fabricast --bin soak "${features[@]}"
+  integration/isolate "$target/release/soak" "$@"
+}
+
+hardware() {
+  [ $# = 2 ] || [ $# = 3 ] || usage
+  choose_binding
+  install jq openssh-client ibverbs-providers ibverbs-utils perftest
+  cargo build --release --workspace --bin fabricast "${features[@]}"
+  cp "$(cargo test --workspace --no-run --test conformance "${features[@]}" --message-format json |
+    jq -r 'select(.target.name == "conformance") | .executable')" "$target/release/conformance"
+  integration/hardware "$target/release" "$@" | tee "$target/hardware-report.md"
+}
+
 fuzz() {
   local folder=$target/fuzz
   [ $# -gt 0 ] || usage
@@ -180,6 +208,9 @@ case ${1:-} in
   bench) shift; bench "$@" ;;
   demo) shift; demo "$@" ;;
   fuzz) shift; fuzz "$@" ;;
+  hardware) shift; hardware "$@" ;;
+  soak) shift; soak "$@" ;;
+  wide) shift; wide "$@" ;;
   sim) shift; simulate "$@" ;;
   test) shift; run_tests "$@" ;;
   *) usage ;;

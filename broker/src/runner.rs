@@ -5,10 +5,9 @@ use std::sync::{Arc, mpsc};
 use std::thread::{self, JoinHandle};
 use std::time::Duration;
 
-use fabricast_actors::{Engine, Hub, Patience};
+use fabricast_actors::{Engine, Hub, Patience, Setup};
 use fabricast_fabric::sealed::Secret;
 use fabricast_fabric::{self as fabric, SystemClock};
-use fabricast_wire::NodeId;
 use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
 
 use crate::blocking::Waiting;
@@ -82,7 +81,7 @@ pub(crate) fn start_engine(
     pump: Option<Idle>,
     wrap: impl Wrap,
 ) -> Result<Engine, Error> {
-    if !config.address.is_loopback() && config.keys.is_none() && !config.trusted_network {
+    if config.needs_key() {
         // A wrong address is the first thing to mend.
         fabric::host::interface_of(config.address)?;
         return Err(Error::Unprotected(config.address));
@@ -93,27 +92,11 @@ pub(crate) fn start_engine(
     let endpoint = config.metrics_bind.map(crate::metrics::Endpoint::open).transpose()?;
     // Before the pool, so that its memory is near the core.
     config.core.map_or(Ok(()), pin_to)?;
-    let sockets = || fabric::socket(config.address, config.tuning);
-    let verbs = || fabric::verbs(config.address, config.tuning);
-    let fabric = match config.fabric {
-        Fabric::Socket => sockets()?,
-        Fabric::Rdma => verbs()?,
-        Fabric::Auto if config.address.is_loopback() => sockets()?,
-        Fabric::Auto => match verbs() {
-            Err(fabric::Error::NoDevice { reason, .. }) => {
-                tracing::info!(
-                    "using sockets, because {} has no RDMA device: {reason}",
-                    config.address
-                );
-                sockets()?
-            }
-            opened => opened?,
-        },
-    };
-    let setup = config.setup(identity()?, wrap(fabric), Rc::new(SystemClock), pump);
+    let (fabric, seeds) = (wrap(open_fabric(config)?), config.seeds());
+    let setup = Setup { pump, ..config.setup(entropy()?, &seeds, fabric, Rc::new(SystemClock)) };
     let engine = fabricast_actors::start(&setup)?;
     let hub = &engine.hub;
-    crate::upkeep::start(config, hub, cores)
+    crate::upkeep::start(hub, config.key_file.clone(), seeds, cores)
         .inspect_err(|_| hub.shut_down(Patience::InAll(Duration::ZERO)))?;
     #[cfg(feature = "prometheus")]
     endpoint.into_iter().for_each(|endpoint| endpoint.serve(hub.clone()));
@@ -123,10 +106,26 @@ pub(crate) fn start_engine(
     Ok(engine)
 }
 
+fn open_fabric(config: &Config) -> fabric::Result<Rc<dyn fabric::Fabric>> {
+    let Config { address, tuning, .. } = *config;
+    match config.fabric {
+        Fabric::Socket => fabric::socket(address, tuning),
+        Fabric::Rdma => fabric::verbs(address, tuning),
+        Fabric::Auto if address.is_loopback() => fabric::socket(address, tuning),
+        Fabric::Auto => match fabric::verbs(address, tuning) {
+            Err(fabric::Error::NoDevice { reason, .. }) => {
+                tracing::info!("using sockets, because {address} has no RDMA device: {reason}");
+                if tuning.service_level.is_some() {
+                    tracing::warn!("`service_level` has no use on sockets; set `dscp`");
+                }
+                fabric::socket(address, tuning)
+            }
+            opened => opened,
+        },
+    }
+}
+
 /// From the system, because a forked process would repeat a generator's numbers.
-pub(crate) fn identity() -> Result<(NodeId, Secret), Error> {
-    let mut random = [0; 8];
-    rustix::rand::getrandom(&mut random, rustix::rand::GetRandomFlags::empty())
-        .map_err(|error| Error::Thread(error.into()))?;
-    Ok((NodeId(u64::from_ne_bytes(random).max(1)), Secret::random().map_err(Error::Thread)?))
+pub(crate) fn entropy() -> Result<Secret, Error> {
+    Secret::random().map_err(Error::Thread)
 }

@@ -26,7 +26,6 @@ use std::rc::Rc;
 pub use fabricast_fabric::Saboteur;
 pub use fabricast_fabric::sim::{Conditions, Host, Nic, Simulation, Transport};
 use fabricast_fabric::{Clock, Fabric};
-use fabricast_wire::NodeId;
 
 use crate::runner::{self, Running};
 use crate::{Broker, Config, Driver, Error, Idle, Name};
@@ -35,10 +34,9 @@ use crate::{Broker, Config, Driver, Error, Idle, Name};
 ///
 /// Use the `try_` forms, or the async forms in tasks of the host.
 pub fn simulate(host: &Host, config: &Config) -> Result<Broker, Error> {
-    let node = NodeId(host.random().max(1));
     let entropy = std::array::from_fn(|_| host.random() as u8);
-    let mut setup =
-        config.setup((node, entropy.into()), host.fabric(), host.clock(), Some(Idle::Sleep));
+    let mut setup = config.setup(entropy.into(), &config.seeds(), host.fabric(), host.clock());
+    setup.pump = Some(Idle::Sleep);
     setup.settings.name = config.name.clone().unwrap_or(Name::lossy(&host.address().to_string()));
     let engine = host.enter(|| fabricast_actors::start(&setup))?;
     Ok(Broker::new(Running::here(&engine, config)))
@@ -59,7 +57,7 @@ pub fn inline_on(
     fabric: Rc<dyn Fabric>,
     clock: Rc<dyn Clock>,
 ) -> Result<(Broker, Driver), Error> {
-    let setup = config.setup(runner::identity()?, fabric, clock, None);
+    let setup = config.setup(runner::entropy()?, &config.seeds(), fabric, clock);
     let driver = Driver::start(config, || Ok(fabricast_actors::start(&setup)?))?;
     Ok((Broker::new(Running::here(&driver.engine, config)), driver))
 }

@@ -3,6 +3,7 @@
 mod bench;
 mod folder;
 mod inspect;
+mod node;
 mod options;
 mod output;
 mod probe;
@@ -16,11 +17,9 @@ mod subscribe;
 use std::fmt::Display;
 use std::io::Write;
 use std::process::ExitCode;
-use std::thread::{self, JoinHandle};
 
-use anyhow::{Result, anyhow};
-use clap::{Parser, Subcommand};
-use fabricast::{Broker, Config, Event};
+use anyhow::Result;
+use clap::{CommandFactory, Parser, Subcommand};
 use tracing_subscriber::EnvFilter;
 
 /// Reliable publish and subscribe over RDMA multicast, or sockets.
@@ -30,7 +29,7 @@ struct Arguments {
     #[command(subcommand)]
     command: Command,
     #[command(flatten)]
-    node: options::Node,
+    flags: options::Node,
 }
 
 const AFTER_A_GAP: u8 = 3;
@@ -53,22 +52,50 @@ Exit status: 0 on success, 1 on an error, 2 on bad usage, 3 after a gap,
 #[derive(Subcommand)]
 enum Command {
     /// Publish each line of standard input, and exit once every subscriber has them all
+    #[command(after_help = "\
+Examples:
+  seq 1000 | fabricast pub numbers --wait-for 1
+  fabricast pub models --file weights.bin --wait-for 4
+  tail -f app.log | fabricast pub logs.app --history 1000")]
     Pub(publish::Options),
     /// Print each message as a line; events and gaps go to standard error
+    #[command(after_help = "\
+Examples:
+  fabricast sub numbers --count 1000
+  fabricast sub 'logs.>' --history --skip
+  fabricast sub models --output incoming")]
     Sub(subscribe::Options),
     /// Show the topic, publisher, sequence and type of messages, without slowing anyone
+    #[command(after_help = "\
+Example:
+  fabricast tap 'quotes.>' --count 20")]
     Tap(subscribe::Selection),
     /// Send a request, and print the reply
+    #[command(after_help = "\
+Example:
+  fabricast request services.echo hello --timeout 1s")]
     Request(request::Request),
     /// Answer each request with its own text, until a signal
+    #[command(after_help = "\
+Example:
+  fabricast reply 'services.*' --queue echoes")]
     Reply(request::Reply),
     /// Write a new cluster key to a file that only its owner can read
+    #[command(after_help = "\
+Example:
+  fabricast keygen cluster.key")]
     Keygen {
         /// It must not exist yet
         file: std::path::PathBuf,
     },
     /// Print every setting that is in effect, and where it came from
+    #[command(after_help = "\
+Example:
+  fabricast config --config node.toml")]
     Config(output::Format),
+    /// Print a script that makes a shell complete this command
+    #[command(after_help = "Example:\n  source <(fabricast completions bash)")]
+    Completions { shell: clap_complete::Shell },
     #[command(flatten)]
     Inspect(inspect::Command),
     /// Test multicast as the stock mckey does, but show events, rejoin, and count what is lost
@@ -94,78 +121,31 @@ fn main() -> ExitCode {
     })
 }
 
-fn run(Arguments { command, node }: Arguments) -> Result<ExitCode> {
+fn run(Arguments { command, flags }: Arguments) -> Result<ExitCode> {
+    let settings = flags.config();
+    let config = || settings.clone().build();
+    let done = |()| ExitCode::SUCCESS;
     match command {
         Command::Pub(options) => {
-            let config = node.config().build()?;
+            let config = config()?;
             let longest = config.max_message_size();
-            with_broker(config, false, |broker| publish::run(broker, &options, longest))
+            node::send(config, |broker| publish::run(broker, &options, longest))
         }
-        Command::Sub(options) => {
-            with_broker(node.config().build()?, true, |broker| subscribe::run(broker, &options))
-        }
-        Command::Tap(options) => {
-            with_broker(node.config().build()?, true, |it| subscribe::tap(it, &options))
-        }
-        Command::Request(options) => {
-            with_broker(node.config().build()?, false, |it| request::request(it, &options))
-        }
-        Command::Reply(options) => {
-            with_broker(node.config().build()?, true, |it| request::reply(it, &options))
-        }
-        Command::Keygen { file } => setup::keygen(&file).map(|()| ExitCode::SUCCESS),
-        Command::Config(format) => setup::config(node.config(), format).map(|()| ExitCode::SUCCESS),
-        Command::Inspect(command) => inspect::run(command, node.config().build()?),
-        Command::Mckey(options) => probe::mckey::run(&node.config().build()?, &options),
-        Command::Rping(options) => {
-            probe::rping::run(&node.config().build()?, &options).map(|()| ExitCode::SUCCESS)
-        }
-        Command::Bench(command) => bench::run(command, node.config()),
+        Command::Sub(options) => node::listen(config()?, |it| subscribe::run(it, &options)),
+        Command::Tap(options) => node::listen(config()?, |it| subscribe::tap(it, &options)),
+        Command::Request(options) => node::send(config()?, |it| request::request(it, &options)),
+        Command::Reply(options) => node::listen(config()?, |it| request::reply(it, &options)),
+        Command::Keygen { file } => setup::keygen(&file).map(done),
+        Command::Config(format) => setup::config(settings, format).map(done),
+        Command::Completions { shell } => setup::completions(shell, Arguments::command()).map(done),
+        Command::Inspect(command) => inspect::run(command, config()?),
+        Command::Mckey(options) => probe::mckey::run(&config()?, &options),
+        Command::Rping(options) => probe::rping::run(&config()?, &options).map(done),
+        Command::Bench(command) => bench::run(command, settings),
     }
-}
-
-fn with_broker(
-    config: Config,
-    is_subscriber: bool,
-    command: impl FnOnce(&Broker) -> Result<ExitCode>,
-) -> Result<ExitCode> {
-    let (caught, timeout) = (signals::catch()?, config.shutdown_timeout());
-    let broker = Broker::start(config)?;
-    let reporter = report_events(&broker, move |event| is_subscriber || event.is_trouble());
-    signals::say_goodbye_on(caught, (broker.clone(), timeout), is_subscriber);
-    let outcome = command(&broker);
-    signals::shut_down(&broker, timeout);
-    // A subscriber has shown the events, and may have only been passed by a stranger.
-    let is_shut_out = reporter.join().unwrap_or(false) && !is_subscriber;
-    outcome.and_then(|status| {
-        if is_shut_out {
-            Err(anyhow!("the only nodes that were found have another key or other settings"))
-        } else {
-            Ok(status)
-        }
-    })
 }
 
 /// Writes a line to standard error. Unlike `eprintln!` it does not panic if that is closed.
 fn tell(line: impl Display) {
     let _ = std::io::stderr().write_all(format!("fabricast: {line}\n").as_bytes());
-}
-
-/// The thread ends with whether other nodes refused this one, and none took it.
-fn report_events(
-    broker: &Broker,
-    wanted: impl Fn(&Event) -> bool + Send + 'static,
-) -> JoinHandle<bool> {
-    let mut events = broker.events();
-    thread::spawn(move || {
-        let (mut was_refused, mut has_met) = (false, false);
-        while let Some(event) = events.recv_blocking() {
-            was_refused |= matches!(event, Event::OtherKey | Event::Refused { .. });
-            has_met |= matches!(event, Event::PeerJoined { .. });
-            if wanted(&event) {
-                tell(event);
-            }
-        }
-        was_refused && !has_met
-    })
 }

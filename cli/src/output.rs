@@ -27,7 +27,12 @@ impl Format {
 
 /// False if the reader has gone.
 pub fn line(text: impl Display) -> Result<bool> {
-    match writeln!(io::stdout(), "{text}") {
+    write(format!("{text}\n").as_bytes())
+}
+
+/// False if the reader has gone.
+pub fn write(bytes: &[u8]) -> Result<bool> {
+    match io::stdout().write_all(bytes) {
         Err(error) if error.kind() == io::ErrorKind::BrokenPipe => Ok(false),
         written => written.map(|()| true).context("cannot write the output"),
     }

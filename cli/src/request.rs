@@ -1,7 +1,6 @@
 //! `fabricast request` and `fabricast reply`.
 
 use std::ffi::OsString;
-use std::io::Write;
 use std::os::unix::ffi::OsStrExt;
 use std::process::ExitCode;
 use std::time::Duration;
@@ -10,7 +9,7 @@ use anyhow::Result;
 use clap::Args;
 use fabricast::{Broker, RecvError, SubscriberOptions, block_for};
 
-use crate::{signals, tell};
+use crate::{output, signals, tell};
 
 #[derive(Args)]
 pub struct Request {
@@ -42,8 +41,7 @@ pub fn request(broker: &Broker, options: &Request) -> Result<ExitCode> {
     }
     let mut replies = requester.gather_blocking(options.text.as_bytes(), options.timeout)?;
     while let Some(reply) = replies.recv_blocking()? {
-        std::io::stdout().write_all(&[&reply, &b"\n"[..]].concat())?;
-        if !options.all {
+        if !output::write(&[&reply, &b"\n"[..]].concat())? || !options.all {
             break;
         }
     }

@@ -1,4 +1,4 @@
-//! `fabricast keygen` and `fabricast config`.
+//! `fabricast keygen`, `config` and `completions`.
 
 use std::fs::File;
 use std::io::Write;
@@ -6,9 +6,9 @@ use std::os::unix::fs::OpenOptionsExt;
 use std::path::Path;
 
 use anyhow::{Context, Result};
-use fabricast::{ConfigBuilder, Keys, Layer, Setting};
+use fabricast::{ConfigBuilder, Error, Keys, Layer, Setting};
 
-use crate::output::{Format, or_dash, table};
+use crate::output::{self, Format, or_dash, table};
 use crate::tell;
 
 pub fn keygen(path: &Path) -> Result<()> {
@@ -28,6 +28,9 @@ pub fn keygen(path: &Path) -> Result<()> {
 
 pub fn config(builder: ConfigBuilder, format: Format) -> Result<()> {
     let (config, settings) = builder.explain()?;
+    if config.needs_key() {
+        tell(format_args!("a broker would not start: {}", Error::Unprotected(config.address())));
+    }
     let fingerprints = config.keys().map(|keys| keys.fingerprints().join(" and "));
     let row = |Setting { name, value, from, .. }: &Setting| {
         let from = match from {
@@ -44,4 +47,10 @@ pub fn config(builder: ConfigBuilder, format: Format) -> Result<()> {
     format
         .print(&settings, || table(["SETTING", "VALUE", "FROM"], settings.iter().map(row)))
         .map(drop)
+}
+
+pub fn completions(shell: clap_complete::Shell, mut command: clap::Command) -> Result<()> {
+    let mut script = Vec::new();
+    clap_complete::generate(shell, &mut command, "fabricast", &mut script);
+    output::write(&script).map(drop)
 }

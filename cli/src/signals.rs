@@ -55,7 +55,7 @@ pub fn status() -> Option<ExitCode> {
     STATUS.get().map(|&status| status.into())
 }
 
-/// From now on, the command notices when the broker stops, and chooses its own exit status.
+/// From now on the ending is [`Ending::ByTheCommand`].
 pub fn leave_the_end_to_us() {
     ENDS_BY_ITSELF.store(true, Ordering::Relaxed);
 }
@@ -66,19 +66,23 @@ pub fn shut_down(broker: &Broker, timeout: Duration) {
     DONE.call_once(|| broker.shutdown_blocking(timeout).unwrap_or_else(tell));
 }
 
+/// How the process ends once a signal has stopped its broker.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Ending {
+    AtOnce,
+    /// It notices, prints what it has, and chooses its own exit status.
+    ByTheCommand,
+}
+
 /// Without a goodbye, peers would wait out their timeout. A second signal ends the process at once.
-pub fn say_goodbye_on(
-    mut signals: Signals,
-    (broker, timeout): (Broker, Duration),
-    ends_by_itself: bool,
-) {
+pub fn say_goodbye_on(mut signals: Signals, broker: Broker, timeout: Duration, ending: Ending) {
     thread::spawn(move || {
         let mut signals = signals.forever();
         let Some(signal) = signals.next() else { return };
         let status = i32::from(*STATUS.get_or_init(|| 128 + signal as u8));
         thread::spawn(move || {
             shut_down(&broker, timeout);
-            if ends_by_itself || ENDS_BY_ITSELF.load(Ordering::Relaxed) {
+            if ending == Ending::ByTheCommand || ENDS_BY_ITSELF.load(Ordering::Relaxed) {
                 thread::sleep(LAST_WORDS);
                 // Standard error may be stuck too.
                 thread::spawn(|| tell("the output is stuck, so some messages were not written"));

@@ -252,3 +252,23 @@ fn keygen_makes_a_private_key_that_config_shows_by_its_fingerprint() {
         assert!(shown.contains(row), "{shown}");
     }
 }
+
+#[test]
+fn a_benchmark_on_loopback_gives_its_servers_the_key_that_it_was_given() {
+    let folder = tempfile::tempdir().unwrap();
+    let run = |arguments| fabricast("keyed", arguments).current_dir(&folder).output().unwrap();
+    assert!(run("keygen key").status.success());
+    let output = run("bench latency --duration 10ms --key-file key");
+    assert!(output.status.success(), "{}", errors(&output));
+}
+
+#[test]
+fn bash_completes_a_command_and_its_flags() {
+    let script = fabricast("shell", "completions bash").output().unwrap().stdout;
+    let script = String::from_utf8(script).unwrap()
+        + "COMP_WORDS=(fabricast sub --qu) COMP_CWORD=2; _fabricast fabricast --qu sub; echo $COMPREPLY";
+    let mut bash = Command::new("bash");
+    let mut bash = bash.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().unwrap();
+    bash.stdin.take().unwrap().write_all(script.as_bytes()).unwrap();
+    assert_eq!(bash.wait_with_output().unwrap().stdout, b"--queue\n");
+}

@@ -31,6 +31,8 @@ pub enum Error {
     #[error("another program has UDP port {0}; give every node the same other `multicast_port`")]
     MulticastPortInUse(u16),
 
+    #[error("the RDMA device has no shared receive queues; set `fabric` to \"socket\"")]
+    NoSharedReceives,
     #[error("the RDMA port is down")]
     PortDown,
 

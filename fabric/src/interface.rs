@@ -16,6 +16,11 @@ pub trait Fabric {
     fn name(&self) -> &'static str;
     /// How many bytes this process may lock, where that limits the pool.
     fn lockable(&self) -> Option<usize>;
+    /// Nodes hear each other's groups only if they agree on this.
+    fn multicast_port(&self) -> Option<u16> {
+        None
+    }
+
     /// Opens the device that has the address now, and registers the pool with it.
     fn open(&self, token: Token, pool: &Pool) -> Result<Rc<dyn Device>>;
     fn poll_event(&self, cx: &mut Context<'_>) -> Poll<Event>;

@@ -71,6 +71,10 @@ impl Fabric for Wrapper {
         self.inner.name()
     }
 
+    fn multicast_port(&self) -> Option<u16> {
+        self.inner.multicast_port()
+    }
+
     fn lockable(&self) -> Option<usize> {
         self.inner.lockable()
     }

@@ -18,14 +18,13 @@ pub struct Tuning {
 
 impl Default for Tuning {
     fn default() -> Self {
-        let (dscp, service_level, hop_limit, datagram_size) = Default::default();
         Self {
             multicast_port: 7644,
             trap_hints: false,
-            dscp,
-            service_level,
-            hop_limit,
-            datagram_size,
+            dscp: Default::default(),
+            service_level: Default::default(),
+            hop_limit: Default::default(),
+            datagram_size: Default::default(),
         }
     }
 }

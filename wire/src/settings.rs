@@ -71,3 +71,31 @@ impl Settings {
         Ipv4Addr::from_bits(self.discovery_group.to_bits().wrapping_add(1 + index as u32))
     }
 }
+
+#[cfg(any(test, feature = "testing"))]
+impl Settings {
+    /// For tests of a part, with no broker around it.
+    pub fn plain(node: NodeId) -> Self {
+        Self {
+            node,
+            name: Name::lossy("plain"),
+            cluster: Name::lossy("plain"),
+            is_observer: false,
+            is_sealed: false,
+            seeds: Vec::new(),
+            discovery_group: Ipv4Addr::new(239, 0, 0, 0),
+            groups: 1,
+            pinned_groups: Vec::new(),
+            multicast_port: 0,
+            routing: Routing::Auto,
+            peer_timeout: Duration::from_secs(10),
+            connect_timeout: Duration::from_secs(4),
+            max_message: 1 << 20,
+            max_history: 0,
+            repair_rate: None,
+            send_buffer: 4000,
+            receive_window: 0,
+            receive_budget: 0,
+        }
+    }
+}

@@ -26,15 +26,14 @@ pub struct SendQueues {
 
 impl SendQueues {
     pub fn new(pool: Pool) -> Self {
-        let (outlets, groups, loaded, reading, device) = Default::default();
         Self {
-            outlets,
-            groups,
-            loaded,
-            reading,
+            outlets: Default::default(),
+            groups: Default::default(),
+            loaded: Default::default(),
+            reading: Default::default(),
             allowance: Allowance::new(&pool),
             staging: Staging::new(pool),
-            device,
+            device: Default::default(),
         }
     }
 

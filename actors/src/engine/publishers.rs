@@ -167,18 +167,16 @@ impl State {
         collector: Collector,
     ) {
         let stream = collector.stream;
-        let (quiet_turns, watch, holding, collected, released, released_at_tick) =
-            Default::default();
         let publication = Publication {
             collector,
             topic: topic.clone(),
-            quiet_turns,
-            watch,
-            holding,
+            quiet_turns: Default::default(),
+            watch: Default::default(),
+            holding: Default::default(),
             was_behind: false,
-            collected,
-            released,
-            released_at_tick,
+            collected: Default::default(),
+            released: Default::default(),
+            released_at_tick: Default::default(),
         };
         self.publishers.all.insert(stream, publication);
         self.publishers.watch(stream);

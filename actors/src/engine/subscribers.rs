@@ -47,8 +47,13 @@ pub struct Chutes {
 
 impl Chutes {
     pub fn new(pool: Pool) -> Self {
-        let (has_delivered, all, lent_block, unannounced) = Default::default();
-        Self { has_delivered, pool, all, lent_block, unannounced }
+        Self {
+            has_delivered: Default::default(),
+            pool,
+            all: Default::default(),
+            lent_block: Default::default(),
+            unannounced: Default::default(),
+        }
     }
 
     pub fn add(&mut self, id: SubscriptionId, interest: &Interest, chute: Chute) {

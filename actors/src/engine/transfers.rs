@@ -57,8 +57,12 @@ pub struct Transfers {
 
 impl Transfers {
     pub fn new(link: &Rc<dyn Link>) -> Self {
-        let (exposed, wanted, reads) = Default::default();
-        Self { link: Rc::downgrade(link), exposed, wanted, reads }
+        Self {
+            link: Rc::downgrade(link),
+            exposed: Default::default(),
+            wanted: Default::default(),
+            reads: Default::default(),
+        }
     }
 
     pub fn sizes(pool: &Pool) -> RangeInclusive<usize> {

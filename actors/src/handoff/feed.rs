@@ -61,9 +61,15 @@ impl Feed {
     /// A stand-in, whose drop confirms up to `offset`.
     pub(super) fn with_receipt(self: &Arc<Self>, offset: u64, hub: &Arc<Hub>) -> Arc<Self> {
         let receipt = Receipt { feed: self.clone(), offset, hub: Arc::downgrade(hub) };
-        let (consumed, taken, claims) = Default::default();
         let (origin, _receipt) = (self.origin.clone(), Some(receipt.into()));
-        Arc::new(Self { origin, consumed, taken, claims, _receipt, ..**self })
+        Arc::new(Self {
+            origin,
+            consumed: Default::default(),
+            taken: Default::default(),
+            claims: Default::default(),
+            _receipt,
+            ..**self
+        })
     }
 
     pub(super) fn confirm(&self, offset: u64, hub: &Hub) {

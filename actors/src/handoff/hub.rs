@@ -72,6 +72,13 @@ impl Latch {
     }
 }
 
+/// What other threads may know of the fabric.
+pub(crate) struct Backend {
+    pub name: &'static str,
+    pub ids: IdTable,
+    pub keyring: Option<Keyring>,
+}
+
 pub struct Hub {
     pub settings: Settings,
     pub pool: Pool,
@@ -106,7 +113,7 @@ impl Hub {
     pub(crate) fn new(
         settings: Settings,
         pool: Pool,
-        (fabric, id_table, keyring): (&'static str, IdTable, Option<Keyring>),
+        backend: Backend,
         clock: SharedClock,
     ) -> Arc<Self> {
         let (mut events, reader) = async_broadcast::broadcast(EVENTS_KEPT);
@@ -115,11 +122,11 @@ impl Hub {
         Arc::new(Self {
             settings,
             pool,
-            fabric,
+            fabric: backend.name,
             clock,
             address: Mutex::default(),
-            id_table,
-            keyring,
+            id_table: backend.ids,
+            keyring: backend.keyring,
             journal: Mutex::default(),
             undelivered: Mutex::default(),
             gaps: 0.into(),

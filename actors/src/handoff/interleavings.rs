@@ -1,10 +1,8 @@
 //! The handoffs under many thread schedules. A lost wake-up shows as a deadlock.
 
 use std::future::poll_fn;
-use std::net::Ipv4Addr;
 use std::sync::Arc;
 use std::task::Poll;
-use std::time::Duration;
 
 use fabricast_fabric::memory::{Pool, Warden};
 use fabricast_wire::*;
@@ -12,38 +10,17 @@ use shuttle::future::block_on;
 use shuttle::scheduler::RandomScheduler;
 use shuttle::{Runner, thread};
 
-use super::{Command, Feed, Hub, Notice, Post, Run, inbox, outbox, ring};
+use super::{Backend, Command, Feed, Hub, Notice, Post, Run, inbox, outbox, ring};
 
 fn in_many_orders(test: fn()) {
     Runner::new(RandomScheduler::new_from_seed(1, 3000), Default::default()).run(test);
 }
 
 fn hub() -> Arc<Hub> {
-    let settings = Settings {
-        node: NodeId(1),
-        name: Name::lossy("a"),
-        cluster: Name::lossy("a"),
-        is_observer: false,
-        is_sealed: false,
-        pinned_groups: Vec::new(),
-        multicast_port: 0,
-        connect_timeout: Default::default(),
-        seeds: Vec::new(),
-        discovery_group: Ipv4Addr::BROADCAST,
-        groups: 1,
-        routing: Routing::Auto,
-        peer_timeout: Duration::MAX,
-        max_message: 1 << 20,
-        max_history: 0,
-        repair_rate: None,
-        send_buffer: 4000,
-        receive_window: 0,
-        receive_budget: 0,
-    };
     Hub::new(
-        settings,
+        Settings::plain(NodeId(1)),
         Pool::new(0, Default::default()).unwrap(),
-        ("none", Default::default(), None),
+        Backend { name: "none", ids: Default::default(), keyring: None },
         Box::new(|| Time::ZERO),
     )
 }

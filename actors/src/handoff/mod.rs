@@ -20,7 +20,7 @@ pub(crate) use alarm::Alarms;
 pub(crate) use chute::Chute;
 pub use feed::Feed;
 pub(crate) use feed::OpenGap;
-pub(crate) use hub::{Bell, Command};
+pub(crate) use hub::{Backend, Bell, Command};
 pub use hub::{Hub, Stopped};
 pub(crate) use inbox::Post;
 pub use inbox::{Inbox, Notice, Run, Singles};

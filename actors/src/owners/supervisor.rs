@@ -16,6 +16,7 @@ use super::listener::{ListenerActor, ListenerMessage};
 use super::multicast::{MulticastActor, MulticastMessage};
 use super::peer::{PeerActor, PeerMessage};
 use super::{Owner, Recovery, Signal, Tether, after, recovery_for};
+use crate::handoff::Backend;
 use crate::{Engine, Hub, Port, Setup, lock};
 
 /// The device actor lives as long as the broker, whatever devices it is given.
@@ -65,12 +66,9 @@ pub struct SupervisorActor {
 impl SupervisorActor {
     pub fn launch(setup: Setup, pool: Pool) -> Result<Engine> {
         let mut ctx = Context::new();
-        let hub = Hub::new(
-            setup.settings.clone(),
-            pool,
-            (setup.fabric.name(), setup.fabric.ids(), setup.keyring.clone()),
-            setup.clock.shared(),
-        );
+        let (fabric, keyring) = (&setup.fabric, setup.keyring.clone());
+        let backend = Backend { name: fabric.name(), ids: fabric.ids(), keyring };
+        let hub = Hub::new(setup.settings.clone(), pool, backend, setup.clock.shared());
         let engine = Engine::new(hub, setup.clock.clone(), ctx.address().recipient());
         let device_ctx = Context::new();
         let mut supervisor = Self {

@@ -3,6 +3,7 @@
 mod addresses;
 mod builder;
 mod files;
+mod seeds;
 mod settings;
 
 use std::net::{IpAddr, Ipv4Addr, SocketAddr};
@@ -11,15 +12,16 @@ use std::rc::Rc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::Duration;
 
-pub(crate) use addresses::Seed;
 pub use builder::{ConfigBuilder, Layer, Setting};
 use fabricast_actors::{Port, Setup};
 use fabricast_fabric::memory::Paging;
 use fabricast_fabric::sealed::{Keyring, Secret, seal};
 use fabricast_fabric::{Clock, Tuning};
 use fabricast_wire::frame::cluster_hash;
-use fabricast_wire::{MAX_PEERS, NodeId, Settings};
+use fabricast_wire::{NodeId, Settings};
 pub(crate) use files::read_keys;
+use seeds::Seed;
+pub(crate) use seeds::Seeds;
 
 use crate::{Idle, Keys, Name, Pattern, Routing};
 
@@ -68,7 +70,7 @@ pub struct Config {
     port: Port,
     cluster: Name,
     pub(crate) name: Option<Name>,
-    pub(crate) peers: Vec<Seed>,
+    peers: Vec<Seed>,
     route: Routing,
     multicast_group: Ipv4Addr,
     topic_groups: u8,
@@ -156,19 +158,19 @@ impl Config {
         self.keys.as_ref()
     }
 
+    /// Whether a broker would refuse to start: it leaves loopback, with no key and no trust in the network.
+    pub fn needs_key(&self) -> bool {
+        !self.address.is_loopback() && self.keys.is_none() && !self.trusted_network
+    }
+
     #[doc(hidden)]
     pub fn tuning(&self) -> Tuning {
         self.tuning
     }
 
-    /// The addresses that `peers` have now.
-    pub(crate) fn seeds(&self) -> Vec<SocketAddr> {
-        self.peers
-            .iter()
-            .flat_map(|seed| seed.resolve(self.address))
-            .flatten()
-            .take(MAX_PEERS)
-            .collect()
+    /// It blocks while names are looked up.
+    pub(crate) fn seeds(&self) -> Seeds {
+        Seeds::look_up(&self.peers, self.address)
     }
 
     pub(crate) fn for_observer(self) -> Self {
@@ -189,11 +191,12 @@ impl Config {
     /// `entropy` must be new for each broker.
     pub(crate) fn setup(
         &self,
-        (node, entropy): (NodeId, Secret),
+        entropy: Secret,
+        seeds: &Seeds,
         fabric: Rc<dyn fabricast_fabric::Fabric>,
         clock: Rc<dyn Clock>,
-        pump: Option<Idle>,
     ) -> Setup {
+        let node = NodeId(entropy.public_number().max(1));
         let keyring = self.keys.clone().map(Keyring::new);
         let fabric = match keyring.clone() {
             Some(keyring) => seal(fabric, cluster_hash(&self.cluster) as u32, keyring, entropy),
@@ -205,11 +208,11 @@ impl Config {
             cluster: self.cluster.clone(),
             is_observer: self.is_observer,
             is_sealed: keyring.is_some(),
-            seeds: self.seeds(),
+            seeds: seeds.addresses(),
             discovery_group: self.multicast_group,
             groups: self.topic_groups,
             pinned_groups: self.pinned_groups.clone(),
-            multicast_port: if fabric.name() == "socket" { self.tuning.multicast_port } else { 0 },
+            multicast_port: fabric.multicast_port().unwrap_or(0),
             connect_timeout: self.connect_timeout,
             routing: self.route,
             peer_timeout: self.peer_timeout,
@@ -229,7 +232,7 @@ impl Config {
             memory_limit: self.memory_limit,
             keyring,
             paging: self.paging,
-            pump,
+            pump: None,
         }
     }
 }

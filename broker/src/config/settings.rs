@@ -13,7 +13,7 @@ use fabricast_wire::MAX_GROUPS;
 use fabricast_wire::record::MAX_MESSAGE;
 use rustix::thread::CpuSet;
 
-use super::{Config, Fabric, addresses, files};
+use super::{Config, Fabric, addresses, files, seeds};
 use crate::{Idle, Name, Routing};
 
 type Result<T> = std::result::Result<T, String>;
@@ -50,7 +50,7 @@ rules! {
     "fabric": it.fabric = choice(text, [Fabric::Auto, Fabric::Rdma, Fabric::Socket])? => word(it.fabric);
     "cluster": it.cluster = name(text)? => it.cluster.to_string();
     "name": it.name = Some(name(text)?) => shown(it.name.as_ref());
-    "peers": it.peers = addresses::peers(text, it.address)? => list(&it.peers);
+    "peers": it.peers = seeds::parse(text, it.address)? => list(&it.peers);
     "key_file": (it.keys, it.key_file) = (Some(files::read_keys(text.as_ref())?), Some(text.into()))
         => shown(it.key_file.as_ref().map(|path| path.display()));
     "trusted_network": it.trusted_network = choice(text, [true, false])? => word(it.trusted_network);

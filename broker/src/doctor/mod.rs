@@ -89,38 +89,31 @@ pub fn examine(config: &Config) -> Vec<Finding> {
         return findings.0;
     }
     match Observer::start(config.clone()) {
-        Ok(observer) => {
-            let datagram_size = host::try_multicast(&observer, &mut findings);
-            for (seed, reason) in
-                config.peers.iter().filter_map(|it| Some((it, it.resolve(config.address).err()?)))
-            {
-                findings.add(
-                    Verdict::Failed,
-                    Check::Link,
-                    format!("{seed} {reason}"),
-                    "check the name, and this host's resolver",
-                );
-            }
-            let (mut events, mut seen) = (observer.events(), Vec::new());
-            for address in config.seeds() {
-                let refusal = || {
-                    seen.extend(std::iter::from_fn(|| events.try_recv()));
-                    seen.iter().find_map(|event| match *event {
-                        Event::Refused { address: by, reason } if by == address => Some(reason),
-                        _ => None,
-                    })
-                };
-                peer::Visit { observer: &observer, address, datagram_size }
-                    .examine(refusal, &mut findings);
-            }
-        }
+        Ok(observer) => visit_peers(config, &observer, &mut findings),
         Err(error) => {
-            let text = error.to_string();
-            let (detail, fix) = text
-                .split_once("; ")
-                .unwrap_or((&text, "run with RUST_LOG=debug to see each step"));
+            let (text, usual_fix) = (error.to_string(), "run with RUST_LOG=debug to see each step");
+            let (detail, fix) = text.split_once("; ").unwrap_or((&text, usual_fix));
             findings.add(Verdict::Failed, Check::Start, detail.into(), fix);
         }
     }
     findings.0
+}
+
+fn visit_peers(config: &Config, observer: &Observer, findings: &mut Findings) {
+    let (datagram_size, seeds) = (host::try_multicast(observer, findings), config.seeds());
+    for (seed, reason) in seeds.failures() {
+        let fix = "check the name, and this host's resolver";
+        findings.add(Verdict::Failed, Check::Link, format!("{seed} {reason}"), fix);
+    }
+    let (mut events, mut seen) = (observer.events(), Vec::new());
+    for address in seeds.addresses() {
+        let refusal = || {
+            seen.extend(std::iter::from_fn(|| events.try_recv()));
+            seen.iter().find_map(|event| match *event {
+                Event::Refused { address: by, reason } if by == address => Some(reason),
+                _ => None,
+            })
+        };
+        peer::Visit { observer, address, datagram_size }.examine(refusal, findings);
+    }
 }

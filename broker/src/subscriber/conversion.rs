@@ -47,8 +47,14 @@ pub struct Converter {
 impl Converter {
     pub fn new(conversions: Vec<(u64, Conversion)>, pool: &Pool) -> Option<Box<Self>> {
         (!conversions.is_empty()).then(|| {
-            let (scratch, arena, carver) = Default::default();
-            Self { conversions, scratch, arena, carver, pool: pool.clone() }.into()
+            Self {
+                conversions,
+                scratch: Default::default(),
+                arena: Default::default(),
+                carver: Default::default(),
+                pool: pool.clone(),
+            }
+            .into()
         })
     }
 

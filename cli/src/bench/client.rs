@@ -1,21 +1,22 @@
 //! `fabricast bench latency` and `throughput`.
 
-use std::io::{ErrorKind, Write};
 use std::process::{Child, Command, Stdio};
 use std::time::{Duration, SystemTime};
 
 use anyhow::{Context, Result, ensure};
 use bytesize::ByteSize;
 use clap::Args;
-use fabricast::{ConfigBuilder, Publisher};
+use fabricast::{ConfigBuilder, Layer, Publisher, Setting};
 use fabricast_workload::{Outcome, Plan, Role, Stamp};
 use serde_json::{Value, json};
 
 use super::ends::{PATIENCE, TYPED_UNIT, play};
 use super::node::Node;
 use super::{ORDERS, Order};
+use crate::output::Format;
 use crate::publish::parse_rate;
-use crate::{signals, tell};
+use crate::signals::{self, Ending};
+use crate::tell;
 
 #[derive(Args)]
 pub struct Options {
@@ -59,7 +60,7 @@ impl Drop for LocalServer {
 }
 
 pub fn run(role: Role, options: &Options, config: ConfigBuilder) -> Result<()> {
-    let checked = config.clone().build()?;
+    let (checked, settings) = config.clone().explain()?;
     let least = if options.typed { TYPED_UNIT } else { Stamp::SIZE };
     let sizes = least as u64..=checked.max_message_size() as u64;
     if let Some(size) = options.size.iter().find(|size| !sizes.contains(&size.0)) {
@@ -72,9 +73,9 @@ pub fn run(role: Role, options: &Options, config: ConfigBuilder) -> Result<()> {
     let config = if is_alone { config.cluster(&cluster).build()? } else { checked };
     let timeout = config.shutdown_timeout();
     let mut node = Node::start(config, options.inline)?;
-    signals::say_goodbye_on(signals::catch()?, (node.broker.clone(), timeout), false);
+    signals::say_goodbye_on(signals::catch()?, node.broker.clone(), timeout, Ending::AtOnce);
     for index in (0..options.servers).filter(|_| is_alone) {
-        local_servers.push(start_server(&cluster, index, options.inline)?);
+        local_servers.push(start_server(&settings, &cluster, index, options.inline)?);
     }
     let mut orders = node.broker.publisher::<[u8]>(ORDERS)?;
     let servers = find_servers(&mut node, &mut orders, options.servers.into())?;
@@ -89,15 +90,25 @@ pub fn run(role: Role, options: &Options, config: ConfigBuilder) -> Result<()> {
     }
     drop(local_servers);
     node.stop();
-    let text = if options.json { Value::from(rows).to_string() } else { table(&rows) };
-    match writeln!(std::io::stdout(), "{text}") {
-        Err(error) if error.kind() == ErrorKind::BrokenPipe => Ok(()),
-        written => written.context("cannot write the output"),
-    }
+    Format { json: options.json }.print(&rows, || table(&rows)).map(drop)
 }
 
-fn start_server(cluster: &str, index: u8, inline: bool) -> Result<LocalServer> {
+fn start_server(
+    settings: &[Setting],
+    cluster: &str,
+    index: u8,
+    inline: bool,
+) -> Result<LocalServer> {
     let mut command = Command::new(std::env::current_exe()?);
+    command.env_remove("FABRICAST_CONFIG");
+    for Setting { name, value, from, .. } in settings {
+        let variable = format!("FABRICAST_{}", name.to_uppercase());
+        let is_shared = *from != Layer::Default && !["core", "metrics_bind"].contains(name);
+        match value.as_ref().filter(|_| is_shared) {
+            Some(value) => command.env(variable, value),
+            None => command.env_remove(variable),
+        };
+    }
     command.args(["bench", "serve", "--tethered", "--bind", "127.0.0.1", "--cluster", cluster]);
     command.args(["--name", &format!("server-{index}")]).args(inline.then_some("--inline"));
     Ok(LocalServer(command.stdin(Stdio::piped()).spawn().context("cannot start a server")?))

@@ -8,7 +8,8 @@ use fabricast_workload::Plan;
 use super::ends::{PATIENCE, play};
 use super::node::Node;
 use super::{ORDERS, Order};
-use crate::{signals, tell};
+use crate::signals::{self, Ending};
+use crate::tell;
 
 #[derive(Args)]
 pub struct Options {
@@ -24,7 +25,7 @@ pub fn run(options: &Options, config: ConfigBuilder) -> Result<()> {
     let config = config.build()?;
     let (longest, timeout) = (config.max_message_size(), config.shutdown_timeout());
     let mut node = Node::start(config, options.inline)?;
-    signals::say_goodbye_on(signals::catch()?, (node.broker.clone(), timeout), true);
+    signals::say_goodbye_on(signals::catch()?, node.broker.clone(), timeout, Ending::ByTheCommand);
     if options.tethered {
         let broker = node.broker.clone();
         std::thread::spawn(move || {

@@ -26,14 +26,31 @@ pub enum Command {
     /// Show the cluster live: nodes, topics, rates, lag, who holds whom back, and faults
     Top(top::Options),
     /// List the cluster's nodes
+    #[command(after_help = "\
+Example:
+  fabricast nodes --config node.toml --json")]
     Nodes(Format),
     /// List each publisher with its subscribers, and the subscribers that have none
+    #[command(after_help = "\
+Example:
+  fabricast topics 'quotes.>'")]
     Topics(Selection),
     /// List every cm_id on this host, or those of one broker
+    #[command(after_help = "\
+Examples:
+  fabricast ids
+  fabricast ids --node recorder")]
     Ids(ids::Options),
     /// Print events of ports, devices and routes, and the subnet administrator's traps
+    #[command(after_help = "\
+Examples:
+  fabricast watch --kind port,route
+  fabricast watch --trap 65 --gid fe80::10:5")]
     Watch(watch::Options),
     /// Check this host and, with --peer, the way to a running broker; say how to fix what is wrong
+    #[command(after_help = "\
+Example:
+  fabricast doctor --bind 10.0.0.5 --key-file cluster.key --peer 10.0.0.6")]
     Doctor(Format),
 }
 

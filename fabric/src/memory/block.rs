@@ -43,8 +43,14 @@ unsafe impl Sync for Storage {}
 
 impl Storage {
     fn new(start: NonNull<u8>, len: usize, backing: Backing, home: Weak<Shelf>) -> Box<Self> {
-        let (views, progress) = Default::default();
-        Box::new(Self { views, progress, start, len, backing, home })
+        Box::new(Self {
+            views: Default::default(),
+            progress: Default::default(),
+            start,
+            len,
+            backing,
+            home,
+        })
     }
 
     /// Divides an anonymous mapping into blocks of `len` bytes.

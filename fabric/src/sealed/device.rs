@@ -39,14 +39,13 @@ pub struct SealedDevice {
 
 impl SealedDevice {
     pub fn new(inner: Rc<dyn Device>, seals: &Rc<Seals>, pool: &Pool) -> Self {
-        let (chain, starved, finished, poller) = Default::default();
         let shared = Shared {
             seals: seals.clone(),
             copier: Copier::new(pool).into(),
-            chain,
-            starved,
-            finished,
-            poller,
+            chain: Default::default(),
+            starved: Default::default(),
+            finished: Default::default(),
+            poller: Default::default(),
         };
         Self { inner, shared: shared.into(), polled: RefCell::default() }
     }

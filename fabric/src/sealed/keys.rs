@@ -28,6 +28,12 @@ impl Secret {
         Ok(secret)
     }
 
+    /// A number that may be shown. It gives nothing away.
+    pub fn public_number(&self) -> u64 {
+        let [low, ..]: [u64; 4] = zerocopy::transmute!(*self.derive("number", &[]).0);
+        low
+    }
+
     /// HKDF's expansion.
     pub(super) fn derive(&self, purpose: &str, context: &[u8]) -> Self {
         let (mut derived, info) =

@@ -37,16 +37,15 @@ pub struct SealedLink {
 
 impl SealedLink {
     fn new(inner: Rc<dyn Link>, token: Token, shared: &Rc<Shared>, state: State) -> Rc<Self> {
-        let (inner_limits, unsent_handshake, awaits_handshake, waiting) = Default::default();
         let link = Rc::new(Self {
             inner,
             token,
             shared: shared.clone(),
             state: state.into(),
-            inner_limits,
-            unsent_handshake,
-            awaits_handshake,
-            waiting,
+            inner_limits: Default::default(),
+            unsent_handshake: Default::default(),
+            awaits_handshake: Default::default(),
+            waiting: Default::default(),
         });
         shared.seals.links.borrow_mut().insert(token, Rc::downgrade(&link));
         link

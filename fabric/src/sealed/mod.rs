@@ -55,16 +55,15 @@ pub fn seal(
 ) -> Rc<dyn Fabric> {
     let (changes_seen, keys) = (keyring.changes().into(), keyring.get());
     let datagrams = Datagrams::new(cluster, &keys, &entropy.draw()).into();
-    let (links, established, reader) = Default::default();
     let seals = Seals {
         keyring,
         keys: keys.into(),
         changes_seen,
         entropy: entropy.into(),
         datagrams,
-        links,
-        established,
-        reader,
+        links: Default::default(),
+        established: Default::default(),
+        reader: Default::default(),
     };
     Rc::new(SealedFabric { inner, seals: seals.into() })
 }
@@ -101,6 +100,10 @@ impl Seals {
 impl Fabric for SealedFabric {
     fn name(&self) -> &'static str {
         self.inner.name()
+    }
+
+    fn multicast_port(&self) -> Option<u16> {
+        self.inner.multicast_port()
     }
 
     fn lockable(&self) -> Option<usize> {

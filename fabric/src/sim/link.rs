@@ -221,10 +221,17 @@ impl SimLink {
                 registered: true,
             },
         );
-        let (is_misaddressed, is_misled, may_send, work, retries) = Default::default();
         world.links.insert(
             id,
-            LinkState { queue, is_misaddressed, is_misled, peer, may_send, work, retries },
+            LinkState {
+                queue,
+                is_misaddressed: Default::default(),
+                is_misled: Default::default(),
+                peer,
+                may_send: Default::default(),
+                work: Default::default(),
+                retries: Default::default(),
+            },
         );
         Self { id, cm_id }
     }

@@ -48,6 +48,10 @@ impl Fabric for SocketFabric {
         "socket"
     }
 
+    fn multicast_port(&self) -> Option<u16> {
+        Some(self.tuning.multicast_port)
+    }
+
     fn lockable(&self) -> Option<usize> {
         None
     }

@@ -89,9 +89,9 @@ impl Reader {
         };
         while let Some(prefix) = spare[..filled].first_chunk::<PREFIX>() {
             let len = usize::try_from(u128::from_le_bytes(*prefix)).unwrap_or(usize::MAX);
-            if len
-                > if std::mem::replace(&mut partial.may_be_long, true) { LONGEST } else { PACKET }
-            {
+            let limit = if partial.may_be_long { LONGEST } else { PACKET };
+            partial.may_be_long = true;
+            if len > limit {
                 return Err(io::ErrorKind::InvalidData.into());
             }
             let size = size_on_stream(len);

@@ -39,8 +39,16 @@ impl VerbsFabric {
             address,
             reason: format!("rdma_cm cannot be opened ({error})"),
         })?;
-        let (device, parked, reader, traps, hinted) = Default::default();
-        let fabric = Self { address, channel, device, parked, tuning, traps, hinted, reader };
+        let fabric = Self {
+            address,
+            channel,
+            device: Default::default(),
+            parked: Default::default(),
+            tuning,
+            traps: Default::default(),
+            hinted: Default::default(),
+            reader: Default::default(),
+        };
         fabric.bind(Token(0))?;
         Ok(fabric)
     }

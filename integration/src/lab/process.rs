@@ -1,5 +1,7 @@
 //! A program running on a host. Its output goes to files that the test can read at any time.
 
+use std::fs::File;
+use std::io::{Read, Seek, SeekFrom};
 use std::path::PathBuf;
 
 use super::shell::quoted;
@@ -47,7 +49,16 @@ impl<'a> Process<'a> {
 
     /// The whole lines printed so far.
     pub fn output(&self) -> String {
-        let output = String::from_utf8_lossy(&self.read("out")).into_owned();
+        self.output_from(0)
+    }
+
+    /// The whole lines after so many bytes.
+    pub fn output_from(&self, offset: u64) -> String {
+        let mut bytes = Vec::new();
+        if let Ok(mut file) = File::open(self.files.with_extension("out")) {
+            file.seek(SeekFrom::Start(offset)).and(file.read_to_end(&mut bytes)).unwrap();
+        }
+        let output = String::from_utf8_lossy(&bytes);
         output[..output.rfind('\n').map_or(0, |end| end + 1)].into()
     }
 

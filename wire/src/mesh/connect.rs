@@ -63,7 +63,7 @@ impl Mesh {
         let theirs = self.greeting.check(request).and_then(|theirs| {
             if self.leaving {
                 Err(Refusal::Leaving)
-            } else if !self.has_room_for(theirs.node()) && self.longest_unmet().is_none() {
+            } else if !self.has_room_for(theirs.node()) {
                 Err(Refusal::Full)
             } else {
                 Ok(theirs)

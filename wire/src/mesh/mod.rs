@@ -4,6 +4,8 @@ mod connect;
 mod dial;
 mod liveness;
 mod roster;
+#[cfg(test)]
+mod tests;
 
 use std::collections::{BTreeMap, VecDeque, btree_map};
 use std::net::SocketAddr;
@@ -255,7 +257,7 @@ impl Mesh {
     }
 
     fn peer_or_new(&mut self, node: NodeId, now: Time) -> Option<&mut Peer> {
-        if !self.has_room_for(node) {
+        if self.is_full_without(node) {
             self.forget(self.longest_unmet()?, now);
         }
         Some(self.peers.entry(node).or_insert_with(|| Peer {
@@ -277,8 +279,12 @@ impl Mesh {
         unmet.min_by_key(|(_, it)| it.heard).map(|(node, _)| *node)
     }
 
+    fn is_full_without(&self, node: NodeId) -> bool {
+        self.peers.len() >= MAX_PEERS && !self.peers.contains_key(&node)
+    }
+
     fn has_room_for(&self, node: NodeId) -> bool {
-        self.peers.len() < MAX_PEERS || self.peers.contains_key(&node)
+        !self.is_full_without(node) || self.longest_unmet().is_some()
     }
 
     pub fn has_greeted(&self, node: NodeId) -> bool {

@@ -123,7 +123,7 @@ impl<M: Memory, S: Subscribers<M::Bytes>> Node<M, S> {
         let (end, is_closing, extras) = (outgoing.log.end(), outgoing.closing, outgoing.extras());
         let (index, may_hold) = (
             extras.queues.iter().position(|it| it.name == name),
-            extras.exempts(self.mesh.name_of(node)),
+            extras.may_hold(self.mesh.name_of(node)),
         );
         if self.sides.by_reader.contains_key(&(node, id, stream)) || (is_closing && index.is_none())
         {

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use super::history::{Archive, Snapshot};
+use super::history::{Keeper, Snapshot};
 use super::pace::Pace;
 use super::queue::{Queue, Worker};
 use super::{Member, Outgoing};
@@ -39,7 +39,7 @@ pub struct Replay {
 }
 
 pub struct Extras<B> {
-    pub archive: Option<Archive<B>>,
+    pub keeper: Option<Keeper<B>>,
     /// For offers that have not been answered.
     pub snapshots: BTreeMap<(NodeId, SubscriptionId), Snapshot<B>>,
     pub replays: Vec<Replay>,
@@ -70,27 +70,25 @@ struct Hold {
 
 impl<B: Payload> Extras<B> {
     pub fn new() -> Box<Self> {
-        let (archive, snapshots, replays, queues, pace, notices, awaited, hold_limit, linger) =
-            Default::default();
         let wake_at = Time::NEVER;
         Self {
-            archive,
-            snapshots,
-            replays,
-            queues,
-            pace,
-            notices,
-            awaited,
+            keeper: Default::default(),
+            snapshots: Default::default(),
+            replays: Default::default(),
+            queues: Default::default(),
+            pace: Default::default(),
+            notices: Default::default(),
+            awaited: Default::default(),
             wake_at,
-            hold_limit,
-            linger,
+            hold_limit: Default::default(),
+            linger: Default::default(),
         }
         .into()
     }
 
     pub fn for_terms(terms: Terms, max_history: usize, now: Time) -> Box<Self> {
         let mut extras = Self::new();
-        extras.archive = terms.history.map(|history| Archive::new(history, max_history));
+        extras.keeper = terms.history.map(|history| Keeper::new(history, max_history));
         extras.pace = terms.has_rate().then(|| Pace::new(&terms, now));
         let exempt = terms.always_wait_for;
         extras.hold_limit =
@@ -99,7 +97,7 @@ impl<B: Payload> Extras<B> {
     }
 
     /// Whether the node may hold the publisher back for ever.
-    pub fn exempts(&self, node: &Name) -> bool {
+    pub fn may_hold(&self, node: &Name) -> bool {
         self.hold_limit.as_ref().is_none_or(|limit| limit.exempt.contains(node))
     }
 
@@ -123,14 +121,14 @@ impl<B: Payload> Outgoing<B> {
 
     /// Of the history, if it keeps any, for a subscription that is about to be added.
     pub fn take_snapshot(&mut self, node: NodeId, subscription: SubscriptionId) {
-        if let Some(Extras { archive: Some(archive), snapshots, replays, .. }) =
+        if let Some(Extras { keeper: Some(keeper), snapshots, replays, .. }) =
             self.extras.as_deref_mut()
         {
             let offered =
                 snapshots.range((node, SubscriptionId(0))..=(node, SubscriptionId(u64::MAX)));
             let open = offered.count() + replays.iter().filter(|it| it.node == node).count();
             let snapshot = if open < MAX_REPLAYS {
-                archive.snapshot(&self.log)
+                keeper.snapshot(&self.log)
             } else {
                 Snapshot::missed(self.log.end())
             };
@@ -147,7 +145,7 @@ impl<B: Payload> Outgoing<B> {
     /// Comes first in each turn.
     pub fn prepare(&mut self, now: Time) {
         let Some(extras) = &mut self.extras else { return };
-        extras.archive.iter_mut().for_each(|archive| archive.record(&self.log));
+        extras.keeper.iter_mut().for_each(|keeper| keeper.record(&self.log));
         extras.pace.iter_mut().for_each(|pace| pace.advance(&self.log, now));
         extras.wake_at = extras.pace.as_ref().and_then(Pace::ready_at).unwrap_or(Time::NEVER);
     }

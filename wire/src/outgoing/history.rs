@@ -8,7 +8,7 @@ use crate::id::Position;
 use crate::record::{self, Label};
 use crate::{History, Payload};
 
-pub struct Archive<B> {
+pub struct Keeper<B> {
     /// It has seen all of the stream before this.
     recorded: Position,
     kept: Kept<B>,
@@ -30,7 +30,7 @@ pub struct Snapshot<B> {
     end: Position,
 }
 
-impl<B: Payload> Archive<B> {
+impl<B: Payload> Keeper<B> {
     pub fn new(history: History, most_bytes: usize) -> Self {
         let latest = |wanted, bytes: usize| Kept::Latest {
             excerpts: VecDeque::new(),

@@ -79,19 +79,18 @@ enum Probe {
 
 impl Member {
     pub fn new(node: NodeId, received: u64, may_hold: bool) -> Self {
-        let (matches, skipped, taken, overtaken_until, is_lapsed, service) = Default::default();
         let owed_from = u64::MAX;
         Self {
             node,
-            matches,
+            matches: Default::default(),
             received,
-            skipped,
-            taken,
+            skipped: Default::default(),
+            taken: Default::default(),
             owed_from,
-            overtaken_until,
+            overtaken_until: Default::default(),
             may_hold,
-            is_lapsed,
-            service,
+            is_lapsed: Default::default(),
+            service: Default::default(),
         }
     }
 

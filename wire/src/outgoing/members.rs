@@ -40,7 +40,7 @@ impl<B: Payload> Outgoing<B> {
         }
         let index = self.index_of(node).unwrap_or(self.members.len());
         if index == self.members.len() {
-            let may_hold = self.extras.as_ref().is_none_or(|it| it.exempts(name));
+            let may_hold = self.extras.as_ref().is_none_or(|it| it.may_hold(name));
             self.members.reserve_exact(1);
             self.members.push(Member::new(node, start.offset, may_hold));
         }

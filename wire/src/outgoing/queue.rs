@@ -46,19 +46,17 @@ pub struct Worker<B> {
 
 impl<B: Payload> Worker<B> {
     pub fn new(node: NodeId, stream: StreamId, may_hold: bool) -> Self {
-        let (is_confirmed, is_ready, waiting, unsorted, dealt, taken, bytes_waiting) =
-            Default::default();
         Self {
             node,
             stream,
-            is_confirmed,
-            is_ready,
+            is_confirmed: Default::default(),
+            is_ready: Default::default(),
             may_hold,
-            waiting,
-            unsorted,
-            dealt,
-            taken,
-            bytes_waiting,
+            waiting: Default::default(),
+            unsorted: Default::default(),
+            dealt: Default::default(),
+            taken: Default::default(),
+            bytes_waiting: Default::default(),
             capacity: 1,
         }
     }

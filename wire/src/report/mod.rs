@@ -137,22 +137,20 @@ pub enum Row {
 impl NodeReport {
     #[doc(hidden)]
     pub fn of(PeerReport { name, address, round_trip, .. }: PeerReport) -> Self {
-        let (summary, stats, health, incidents, multicast) = Default::default();
-        let (peers, ids, publishers, subscribers) = Default::default();
         Self {
             name,
             address,
             is_complete: false,
             round_trip,
-            summary,
-            stats,
-            health,
-            incidents,
-            peers,
-            ids,
-            publishers,
-            subscribers,
-            multicast,
+            summary: Default::default(),
+            stats: Default::default(),
+            health: Default::default(),
+            incidents: Default::default(),
+            peers: Default::default(),
+            ids: Default::default(),
+            publishers: Default::default(),
+            subscribers: Default::default(),
+            multicast: Default::default(),
         }
     }
 

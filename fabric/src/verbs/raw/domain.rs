@@ -55,6 +55,9 @@ impl Domain {
         if port_of(&anchor).state != sys::ibv_port_state::IBV_PORT_ACTIVE {
             return Err(Error::PortDown);
         }
+        if device.max_srq == 0 {
+            return Err(Error::NoSharedReceives);
+        }
         let sizes = Sizes {
             completions: wanted.completions.min(device.max_cqe as usize),
             link_receives: wanted.link_receives.min(device.max_srq_wr as usize),

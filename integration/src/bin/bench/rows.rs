@@ -216,9 +216,11 @@ pub fn judge(readings: &Readings) -> Vec<Row> {
         let [ours, baseline] = [&ours[..], baseline].map(|it| readings.best(work, it, metric));
         rows.add(work.into(), ours, baseline, target);
     }
-    let work = "verbs: round trip, multicast";
-    let bare = readings.figure(work, "bare-verbs-multicast", P50);
-    rows.add(format!("{work}, to bare multicast"), readings.best(work, &ours, P50), bare, 1.15);
+    for (route, floor) in [("multicast", "bare-verbs-multicast"), ("RC", "bare-verbs-rc")] {
+        let work = format!("verbs: round trip, {route}");
+        let bare = readings.figure(&work, floor, P50);
+        rows.add(format!("{work}, to bare {route}"), readings.best(&work, &ours, P50), bare, 1.15);
+    }
     let ucx = readings.figure("verbs: round trip, RC", "ucx-am_lat", P50);
     for work in ["verbs: round trip, multicast", "verbs: round trip, RC"] {
         rows.add(format!("{work}, to UCX"), readings.best(work, &ours, P50), ucx.clone(), 1.0);

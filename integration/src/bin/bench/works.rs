@@ -157,7 +157,11 @@ fn on_verbs() -> Vec<Work> {
             ping.clone(),
             &[OURS_MULTICAST, &["ib_send_lat-ud", "bare-verbs-multicast"]],
         ),
-        work("verbs: round trip, RC", ping, &[OURS, &["ib_send_lat", "ucx-am_lat"]]),
+        work(
+            "verbs: round trip, RC",
+            ping,
+            &[OURS, &["ib_send_lat", "ucx-am_lat", "bare-verbs-rc"]],
+        ),
         work("verbs: 64 B", of(64), &[OURS, &["ib_send_bw", "ucx-am_bw"]]),
         work("verbs: 1 MiB", of(1 << 20), &[OURS, &["ib_write_bw"]]),
         work("verbs: one subscriber", paced(1), &[&[TYPED]]),

@@ -26,7 +26,8 @@ fn main() -> Result<()> {
         }
         "bare-udp" => seat.play(Udp::open(&seat, false, stream, message)?),
         "bare-multicast" => seat.play(Udp::open(&seat, true, stream, message)?),
-        "bare-verbs-multicast" => verbs::play(&seat, stream),
+        "bare-verbs-multicast" => verbs::play(&seat, true, stream),
+        "bare-verbs-rc" => verbs::play(&seat, false, stream),
         other => bail!("there is no floor called {other}"),
     }
 }

@@ -1,4 +1,4 @@
-//! Multicast on verbs: one inline send, and a spinning poll. perftest has no such mode on RoCE.
+//! Verbs, with one inline send and a spinning poll. perftest cannot multicast on RoCE.
 
 use std::future::poll_fn;
 use std::net::TcpStream;
@@ -7,18 +7,24 @@ use std::rc::Rc;
 use anyhow::{Context, Result, ensure};
 use fabricast_fabric::memory::{Carver, Pool};
 use fabricast_fabric::{
-    AddressHandle, Completion, Device, EventKind, Membership, Multicast, SendRequest, Token, verbs,
+    AddressHandle, Completion, Device, EventKind, Fabric, Membership, SendQueue, SendRequest,
+    Token, verbs,
 };
-use fabricast_workload::{Seat, Stamp, Transport};
+use fabricast_workload::{Role, Seat, Stamp, Transport};
 
-use crate::{group_of, wait_for_the_other};
+use crate::{PORT, group_of, wait_for_the_other};
 
 const SIGNAL_EVERY: u64 = 16;
 
-struct Datagrams {
-    queue: Rc<dyn Multicast>,
+/// Where an end sends.
+struct Way {
+    queue: Rc<dyn SendQueue>,
+    to: Option<AddressHandle>,
+}
+
+struct Verbs {
+    way: Way,
     device: Rc<dyn Device>,
-    to: AddressHandle,
     size: usize,
     pool: Pool,
     carver: Carver,
@@ -26,46 +32,85 @@ struct Datagrams {
     completions: Vec<Completion>,
 }
 
-pub fn play(seat: &Seat, stream: TcpStream) -> Result<()> {
+pub fn play(seat: &Seat, multicast: bool, stream: TcpStream) -> Result<()> {
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
     tokio::task::LocalSet::new().block_on(&runtime, async {
-        let (fabric, pool) = (
-            verbs(seat.address.into(), Default::default())?,
-            Pool::new(6 << 20, Default::default())?,
-        );
+        let fabric = verbs(seat.address.into(), Default::default())?;
+        let pool = Pool::new(6 << 20, Default::default())?;
         let device = fabric.open(Token(0), &pool)?;
-        let queue = device.multicast(Token(1))?;
-        let [ours, theirs] = [seat.plan.role, seat.plan.role.opposite()].map(group_of);
-        for (group, membership) in [(ours, Membership::Full), (theirs, Membership::SendOnly)] {
-            queue.join(group, membership)?;
-            let answer = poll_fn(|cx| fabric.poll_event(cx)).await.kind;
-            ensure!(answer == EventKind::Joined { group }, "cannot join {group}: {answer:?}");
-        }
-        let (to, size) = (queue.handle(theirs).context("no address")?, seat.plan.size);
-        let (carver, sends, completions) = Default::default();
+        let way = if multicast {
+            join(seat, &*fabric, &*device).await?
+        } else {
+            connect(seat, &*fabric, &*device, stream.try_clone()?).await?
+        };
         wait_for_the_other(stream)?;
-        seat.play(Datagrams { queue, device, to, size, pool, carver, sends, completions })
+        seat.play(Verbs {
+            way,
+            device,
+            size: seat.plan.size,
+            pool,
+            carver: Carver::default(),
+            sends: Vec::new(),
+            completions: Vec::new(),
+        })
     })
 }
 
-impl Transport for Datagrams {
+async fn next_event(fabric: &dyn Fabric) -> EventKind {
+    poll_fn(|cx| fabric.poll_event(cx)).await.kind
+}
+
+async fn join(seat: &Seat, fabric: &dyn Fabric, device: &dyn Device) -> Result<Way> {
+    let queue = device.multicast(Token(1))?;
+    let [ours, theirs] = [seat.plan.role, seat.plan.role.opposite()].map(group_of);
+    for (group, membership) in [(ours, Membership::Full), (theirs, Membership::SendOnly)] {
+        queue.join(group, membership)?;
+        let answer = next_event(fabric).await;
+        ensure!(answer == EventKind::Joined { group }, "cannot join {group}: {answer:?}");
+    }
+    Ok(Way { to: queue.handle(theirs), queue })
+}
+
+async fn connect(
+    seat: &Seat,
+    fabric: &dyn Fabric,
+    device: &dyn Device,
+    stream: TcpStream,
+) -> Result<Way> {
+    let listener = device.listen(Token(1), PORT)?;
+    wait_for_the_other(stream)?;
+    let queue = if seat.plan.role == Role::Ping {
+        device.connect(Token(2), (seat.others[0], PORT).into(), &[])?
+    } else {
+        next_event(fabric).await;
+        listener.take_request().context("nobody connected")?.accept(Token(2), &[])?
+    };
+    let answer = next_event(fabric).await;
+    let is_up = matches!(answer, EventKind::Established { .. } | EventKind::Confirmed);
+    ensure!(is_up, "cannot connect: {answer:?}");
+    Ok(Way { queue, to: None })
+}
+
+impl Transport for Verbs {
     fn send(&mut self, stamp: Stamp) -> Result<()> {
         let buffer = self.carver.cut(self.size, || self.pool.registered());
         let mut buffer = buffer.context("the pool is empty")?;
         stamp.write(&mut buffer);
         let (head, signal) = (buffer.freeze(0..self.size), stamp.0.is_multiple_of(SIGNAL_EVERY));
-        self.sends.push(SendRequest { head, body: None, to: Some(self.to), inline: true, signal });
+        self.sends.push(SendRequest { head, body: None, to: self.way.to, inline: true, signal });
         Ok(())
     }
 
     fn flush(&mut self) -> Result<()> {
-        Ok(self.queue.post(&mut self.sends)?)
+        Ok(self.way.queue.post(&mut self.sends)?)
     }
 
     fn receive(&mut self, _: bool, mut each: impl FnMut(Stamp, usize)) -> Result<()> {
         self.device.poll(&mut self.completions);
         for completion in self.completions.drain(..) {
-            if let Completion::Datagrams { bytes, .. } = completion {
+            if let Completion::Datagrams { bytes, .. } | Completion::Packet { bytes, .. } =
+                completion
+            {
                 each(Stamp::read(&bytes), bytes.len());
             }
         }

@@ -1,0 +1,49 @@
+use super::*;
+
+const ADDRESS: SocketAddr = SocketAddr::new(std::net::IpAddr::V4(std::net::Ipv4Addr::LOCALHOST), 1);
+
+fn settings(node: u64) -> Settings {
+    Settings { is_sealed: true, ..Settings::plain(NodeId(node)) }
+}
+
+fn started(settings: &Settings) -> Mesh {
+    let mut mesh = Mesh::new(settings, Time::ZERO);
+    mesh.set_address(Some(ADDRESS), Time::ZERO);
+    mesh
+}
+
+fn admit(mesh: &mut Mesh, theirs: &Settings) -> Option<LinkId> {
+    let request = Greeting::of(theirs).to(None, LinkId(1));
+    mesh.admit(&request, Time::ZERO).ok().map(|(link, _)| link)
+}
+
+#[test]
+fn nodes_that_were_only_heard_of_give_way_to_one_that_connects() {
+    let mut mesh = started(&settings(1));
+    for node in (10..).take(2 * MAX_PEERS) {
+        mesh.hear_of(NodeId(node), ADDRESS, Time::ZERO);
+    }
+    let link = admit(&mut mesh, &settings(2)).unwrap();
+    assert_eq!(mesh.first_packet(link, Time::ZERO), Some(NodeId(2)));
+    assert_eq!(mesh.peers.len(), MAX_PEERS);
+}
+
+#[test]
+fn a_node_with_as_many_links_as_it_can_hold_refuses_another() {
+    let mut mesh = started(&settings(1));
+    for node in (10..).take(MAX_PEERS) {
+        let link = admit(&mut mesh, &settings(node)).unwrap();
+        mesh.first_packet(link, Time::ZERO).unwrap();
+    }
+    assert_eq!(admit(&mut mesh, &settings(2)), None);
+}
+
+#[test]
+fn a_connection_that_has_not_spoken_delays_a_start_only_where_there_is_no_key() {
+    for is_sealed in [false, true] {
+        let [ours, theirs] = [1, 2].map(|node| Settings { is_sealed, ..settings(node) });
+        let mut mesh = started(&ours);
+        admit(&mut mesh, &theirs).unwrap();
+        assert_eq!(mesh.is_settled(), is_sealed);
+    }
+}
