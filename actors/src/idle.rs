@@ -10,7 +10,9 @@ pub static UNWAKEABLE: &Waker = Waker::noop();
 const ADAPTIVE_SPIN: Duration = Duration::from_micros(50);
 
 /// What the broker's thread, and a thread in a blocking call, do while there is no work.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, strum::Display, strum::EnumString)]
+#[strum(serialize_all = "lowercase")]
+#[non_exhaustive]
 pub enum Idle {
     /// Sleep at once: the least processor time, and the most latency.
     Sleep,

@@ -9,11 +9,12 @@ use fabricast_wire::record::ALIGN;
 use fabricast_wire::{MAX_HANDLES, StreamId, Surveyed};
 
 use crate::blocking::block_on;
+use crate::report::IdReport;
 use crate::runner::{self, Running};
 use crate::{
-    Config, Decode, Driver, Encode, Error, Events, Health, IdReport, Keys, Message, Name,
-    NodeReport, Pattern, Publisher, PublisherOptions, Replier, Requester, Responder, Section,
-    ShutdownError, Stats, Subscriber, SubscriberOptions, Topic,
+    Config, Decode, Driver, Encode, Error, Events, Health, Keys, Message, Name, NodeReport,
+    Pattern, Publisher, PublisherOptions, Replier, Requester, Responder, Section, ShutdownError,
+    Stats, Subscriber, SubscriberOptions, Topic,
 };
 
 /// One node of a cluster. Clones share it.
@@ -61,7 +62,8 @@ impl Broker {
         self.admit::<T>()?;
         Publisher::open(
             &self.0,
-            (StreamId(self.0.hub.next_id()), Topic::new(topic)?),
+            StreamId(self.0.hub.next_id()),
+            Topic::new(topic)?,
             T::tag(),
             options,
         )
@@ -139,6 +141,11 @@ impl Broker {
     /// subscribe to: a quarter of a second, or up to three if some are slow.
     pub async fn discovered(&self) {
         self.0.hub.discovered().await;
+    }
+
+    /// Like [`discovered`](Self::discovered), but blocks the thread. On the broker's own it returns at once.
+    pub fn discovered_blocking(&self) {
+        block_on(self.0.waiting, self.discovered());
     }
 
     /// This node's name.

@@ -4,7 +4,8 @@ use fabricast_wire::MAX_HANDLES;
 use fabricast_wire::record::MAX_KEY;
 
 use crate::{
-    ConfigError, FabricError, History, InvalidName, Mismatch, Name, Origin, Topic, Undelivered,
+    ConfigError, FabricError, GapCause, History, InvalidName, Mismatch, Name, Origin, Topic,
+    Undelivered,
 };
 
 /// A broker, a publisher or a subscriber could not be made.
@@ -17,7 +18,7 @@ pub enum Error {
     #[error(transparent)]
     Fabric(#[from] FabricError),
     #[error(transparent)]
-    Topic(#[from] InvalidName),
+    Name(#[from] InvalidName),
     #[error("{name} is archived on a {align}-byte boundary, and messages lie on 16-byte ones")]
     Alignment { name: Name, align: usize },
     #[error("{0}")]
@@ -64,16 +65,15 @@ pub enum ShutdownError {
 
 fn describe(undelivered: &[Undelivered]) -> String {
     const SHOWN: usize = 10;
-    let nodes =
-        |it: &Undelivered| it.nodes.iter().map(|node| &**node).collect::<Vec<_>>().join(", ");
-    let first = undelivered.iter().take(SHOWN).map(|it| format!("{} to {}", it.topic, nodes(it)));
+    let first =
+        undelivered.iter().take(SHOWN).map(|it| format!("{} to {}", it.topic, list(&it.nodes)));
     let more =
         undelivered.get(SHOWN + 1..).map(|rest| format!("and {} more topics", rest.len() + 1));
     first.chain(more).collect::<Vec<_>>().join("; ")
 }
 
 /// A publisher's operation failed. A message that gives one of these was not published.
-#[derive(Debug, thiserror::Error)]
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 #[non_exhaustive]
 #[allow(missing_docs)]
 pub enum PublishError {
@@ -101,8 +101,18 @@ pub enum PublishError {
         list(nodes)
     )]
     Undelivered { topic: Topic, nodes: Vec<Name> },
-    #[error("topic {topic}: not all through message {sequence} was consumed on {}", list(nodes))]
+    /// The time was up. These nodes may yet consume it.
+    #[error(
+        "topic {topic}: not all through message {sequence} was consumed in time on {}",
+        list(nodes)
+    )]
     Stragglers { topic: Topic, sequence: u64, nodes: Vec<Name> },
+    /// A subscriber on each of these nodes left, was evicted, or had a gap.
+    #[error(
+        "topic {topic}: not all through message {sequence} will ever be consumed on {}",
+        list(nodes)
+    )]
+    Unconsumed { topic: Topic, sequence: u64, nodes: Vec<Name> },
     #[error("message {sequence} has not been published, so nobody can consume it")]
     Unpublished { sequence: u64 },
     #[error("{WOULD_DEADLOCK}")]
@@ -119,7 +129,7 @@ fn list(nodes: &[Name]) -> String {
 }
 
 /// A request got no reply, or fewer than there are responders.
-#[derive(Debug, thiserror::Error)]
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 #[non_exhaustive]
 #[allow(missing_docs)]
 pub enum RequestError {
@@ -137,7 +147,7 @@ pub enum RequestError {
 }
 
 /// What a subscriber found in place of a message. It can go on receiving after any but `Stopped`.
-#[derive(Debug, thiserror::Error)]
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 #[non_exhaustive]
 #[allow(missing_docs)]
 pub enum RecvError {
@@ -147,6 +157,13 @@ pub enum RecvError {
     PublisherLost(Box<PublisherLost>),
     #[error(transparent)]
     Invalid(Box<InvalidMessage>),
+    /// Only with [`boundaries`](crate::SubscriberOptions::boundaries): this publisher is matched, its
+    /// history is over, and what follows from it is live.
+    #[error("{0} is live")]
+    Live(Box<Origin>),
+    /// Only with [`boundaries`](crate::SubscriberOptions::boundaries): nothing more follows from this publisher.
+    #[error("{0} has closed")]
+    Closed(Box<Origin>),
     #[error(transparent)]
     Mismatch(Box<Mismatch>),
     #[error("{WOULD_DEADLOCK}")]
@@ -155,11 +172,10 @@ pub enum RecvError {
     Stopped,
 }
 
-/// Messages that will never come: the subscriber skipped them, was overtaken or evicted, or they
-/// are larger than its node's `max_message_size`.
+/// Messages that will never come.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 #[error(
-    "gap in {}: messages {} to {} from {} were missed",
+    "gap in {}: messages {} to {} from {} were missed: {cause}",
     origin.topic, sequences.start, sequences.end - 1, origin.node
 )]
 #[non_exhaustive]
@@ -168,15 +184,13 @@ pub struct Gap {
     pub origin: Origin,
     /// Their sequence numbers.
     pub sequences: Range<u64>,
+    /// Why.
+    pub cause: GapCause,
 }
 
 /// A publisher vanished without closing. If it comes back, its messages or a [`Gap`] follow.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
-#[error(
-    "the publisher of {} on {} vanished without closing; from message {next_sequence} on, any may \
-     be missing",
-    origin.topic, origin.node
-)]
+#[error("{origin} vanished without closing; from message {next_sequence} on, any may be missing")]
 #[non_exhaustive]
 pub struct PublisherLost {
     /// Which it was.

@@ -22,8 +22,9 @@
 //! # Ok::<(), Box<dyn std::error::Error>>(())
 //! ```
 //!
-//! Use `[u8]` as the type for raw bytes. Each operation has an async form, which runs on any
-//! executor and is cancel-safe, a `try_` form and a `_blocking` form.
+//! Use `[u8]` as the type for raw bytes. Whatever sends, receives or waits for subscribers has an
+//! async form, which runs on any executor and is cancel-safe, a `try_` form and a `_blocking` form.
+//! [`block_for`] blocks on any other. Publishers and subscribers are `Send`, for one task at a time.
 
 #![warn(missing_docs)]
 
@@ -59,18 +60,33 @@ pub use events::Events;
 pub use fabricast_actors::{Idle, Undelivered};
 pub use fabricast_derive::Schema;
 pub use fabricast_fabric::Error as FabricError;
-pub use fabricast_fabric::ids::host_ids;
-pub use fabricast_fabric::notifications;
 pub use fabricast_fabric::sealed::{InvalidKeys, Keys};
-pub use fabricast_wire::report::{self, Health, IdReport, NodeReport, Section};
+pub use fabricast_wire::report::{Health, NodeReport, Section};
 pub use fabricast_wire::{
-    Audience, Description, Difference, Event, Fault, History, InvalidName, Mismatch, Name, Origin,
-    Pattern, Refusal, Resource, Route, Routing, Schema, Stats, Topic, TypeTag,
+    Audience, Description, Difference, Event, Fault, GapCause, History, InvalidName, Mismatch,
+    Name, Origin, Pattern, Refusal, Resource, Route, Routing, Schema, Stats, Topic, TypeTag,
 };
 pub use message::{Decode, Encode, MAX_DEPTH, Message};
 pub use observer::Observer;
 pub use publisher::{Loan, Publisher, PublisherOptions};
 pub use request::{Replier, Replies, Requester, Responder};
 pub use rkyv;
-pub use sample::Sample;
+pub use sample::{Sample, View};
 pub use subscriber::{Batch, Subscriber, SubscriberOptions};
+
+/// Events of rdma_cm, ports, devices and routes, and an InfiniBand subnet's traps.
+pub mod notifications {
+    pub use fabricast_fabric::notifications::{
+        CmEvent, DeviceEvent, Filter, Kind, Notification, Notifications, PortEvent, RouteChange,
+        Trap, subscribe,
+    };
+}
+
+/// The parts of a [`NodeReport`] and of [`Health`].
+pub mod report {
+    pub use fabricast_fabric::ids::host_ids;
+    pub use fabricast_wire::report::{
+        Actor, Heard, IdReport, IdState, Incident, NodeType, Outage, PeerReport, PortSpace,
+        PublisherReport, QpType, Sounding, Status, SubscriberReport, Summary,
+    };
+}

@@ -151,6 +151,12 @@ impl<T: View + ?Sized> Deref for Sample<T> {
     }
 }
 
+impl AsRef<[u8]> for Sample<[u8]> {
+    fn as_ref(&self) -> &[u8] {
+        self
+    }
+}
+
 impl<T: ?Sized> Clone for Sample<T> {
     fn clone(&self) -> Self {
         Self { record: self.record.clone(), feed: self.feed.clone(), ..*self }

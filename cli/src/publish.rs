@@ -53,7 +53,7 @@ pub fn run(broker: &Broker, options: &Options, longest: usize) -> Result<ExitCod
         .try_for_each(|path| check_file(path, longest).with_context(|| format!("{path:?}")))?;
     match options.wait_for {
         Some(count) => wait_for(&mut publisher, count)?,
-        None => drop(block_for(Duration::MAX, broker.discovered())),
+        None => broker.discovered_blocking(),
     }
     let copied = match &options.file[..] {
         [] => publish_lines(&mut publisher, longest),

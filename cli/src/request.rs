@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use anyhow::Result;
 use clap::Args;
-use fabricast::{Broker, RecvError, SubscriberOptions, block_for};
+use fabricast::{Broker, RecvError, SubscriberOptions};
 
 use crate::{output, signals, tell};
 
@@ -37,7 +37,7 @@ pub struct Reply {
 pub fn request(broker: &Broker, options: &Request) -> Result<ExitCode> {
     let requester = broker.requester::<[u8], [u8]>(&options.topic)?;
     if options.all {
-        block_for(Duration::MAX, broker.discovered());
+        broker.discovered_blocking();
     }
     let mut replies = requester.gather_blocking(options.text.as_bytes(), options.timeout)?;
     while let Some(reply) = replies.recv_blocking()? {

@@ -22,6 +22,6 @@ fn every_dependency_has_a_permissive_licence() {
     let crates: Vec<_> = tree.lines().filter_map(|line| line.split_once('|')).collect();
     let refused =
         crates.iter().filter(|(_, licence)| !is_allowed(licence.trim_end_matches(" (*)")));
-    assert!(crates.iter().any(|(name, _)| name.starts_with("rdma-sys")));
-    assert_eq!(refused.collect::<Vec<_>>(), [&("", ""); 0]);
+    // It has the MIT licence as a file, and does not name it.
+    assert_eq!(refused.collect::<Vec<_>>(), [&("rdma-sys v0.3.0", "")]);
 }

@@ -15,7 +15,7 @@ use crate::{
     Interest, MAX_OLDER_TYPES, Name, NodeId, RemoteBytes, StreamId, SubscriptionId, Topic, TypeTag,
 };
 
-const VARIANTS: u32 = 31;
+const VARIANTS: u32 = 32;
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Control {
@@ -141,6 +141,12 @@ pub enum Control {
     Sounding {
         to: NodeId,
         is_full_size: bool,
+    },
+    /// A subscriber that does not skip is leaving, and has taken all before this sequence.
+    Left {
+        stream: StreamId,
+        subscription: SubscriptionId,
+        taken: u64,
     },
 }
 
@@ -292,7 +298,7 @@ mod tests {
     fn only_variants_after_the_last_are_skipped() {
         let kinds = crate::fuzzing::controls().into_iter().map(|it| u32::from(body(&it)[0]));
         assert!(kinds.eq(0..VARIANTS));
-        let last = body(&Control::Sounding { to: NodeId(1), is_full_size: true })[0];
+        let last = body(crate::fuzzing::controls().last().unwrap())[0];
         assert_eq!(u32::from(last) + 1, VARIANTS);
         assert_eq!(Control::read(&[last, 0]), Err(Malformed));
         assert_eq!(Control::read(&[last + 1, 0]), Ok(None));

@@ -76,6 +76,7 @@ pub(crate) fn controls() -> Vec<Control> {
         Control::Row { survey: 13, row: vec![9, 2] },
         Control::EndOfPage { survey: 13, next: None },
         Control::Sounding { to: node, is_full_size: true },
+        Control::Left { stream, subscription, taken: 3 },
     ]
 }
 

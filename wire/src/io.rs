@@ -1,5 +1,6 @@
 //! What a [`Node`](crate::Node) needs of its surroundings, and what it asks them to do.
 
+use std::fmt;
 use std::net::{Ipv4Addr, SocketAddr};
 use std::ops::{Deref, DerefMut, Range, RangeInclusive};
 
@@ -91,14 +92,50 @@ pub enum Membership {
     Full,
 }
 
-/// Whose messages these are.
-#[derive(Clone, Debug, PartialEq, Eq)]
+/// One publisher. No two have the same origin, even on one node and topic.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
 pub struct Origin {
+    #[doc(hidden)]
     pub source: Source,
+    /// The name of its node.
     pub node: Name,
+    /// What it publishes on.
     pub topic: Topic,
     /// The name of the type that it publishes.
     pub type_name: Name,
+}
+
+impl fmt::Display for Origin {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "the publisher of {} on {}", self.topic, self.node)
+    }
+}
+
+#[cfg(feature = "testing")]
+impl Origin {
+    #[doc(hidden)]
+    pub fn plain(source: Source, topic: Topic) -> Self {
+        Self { source, node: Name::lossy("plain"), topic, type_name: Name::lossy("plain") }
+    }
+}
+
+/// Why messages were missed.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, strum::Display)]
+#[non_exhaustive]
+pub enum GapCause {
+    /// They were no longer held: the subscriber skips, or was overtaken or evicted.
+    #[strum(to_string = "the subscriber was too far behind")]
+    Behind,
+    /// It is larger than the subscriber's `max_message_size`.
+    #[strum(to_string = "it is too large; raise `max_message_size` here")]
+    TooLarge,
+    /// The subscriber's node was at its `memory_limit`.
+    #[strum(to_string = "no memory was left; raise `memory_limit` here")]
+    OutOfMemory,
+    /// Its publisher vanished halfway through it.
+    #[strum(to_string = "its publisher vanished halfway through it")]
+    Unfinished,
 }
 
 /// Set in the first sequence of messages that came, at least in part, as a repair.
@@ -145,7 +182,9 @@ pub enum Item<B> {
         records: B,
         first_sequence: u64,
     },
-    Gap(Range<u64>),
+    Gap(Range<u64>, GapCause),
+    /// The publisher has closed.
+    End,
     /// So much of a long record has come.
     Arriving {
         have: u32,
@@ -172,6 +211,8 @@ pub trait Subscribers<B> {
     fn consumed(readers: &Self::Readers) -> Option<u64>;
     /// How far the slowest that does not skip has taken messages, as in `Control::Taken`.
     fn taken(readers: &Self::Readers) -> Option<u64>;
+    /// The same, of one subscription.
+    fn taken_by(readers: &Self::Readers, subscription: SubscriptionId) -> Option<u64>;
     /// A member of a queue group may take no more, because the rest goes to another.
     fn revoke(readers: &Self::Readers);
     fn mismatch(&mut self, subscription: SubscriptionId, mismatch: Mismatch);
@@ -259,6 +300,13 @@ pub enum Output {
         node: NodeId,
         name: Name,
         received: u64,
+        taken: u64,
+    },
+    /// A subscriber has left, and is not known to have taken this sequence or any later one.
+    Departed {
+        stream: StreamId,
+        node: NodeId,
+        name: Name,
         taken: u64,
     },
     /// A node has taken the stream up again.

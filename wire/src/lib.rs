@@ -37,8 +37,8 @@ pub use frame::DATAGRAM_HEADER;
 pub use handshake::Refusal;
 pub use id::{LinkId, NodeId, Position, Source, StreamId, SubscriptionId};
 pub use io::{
-    Attachment, Destination, Exposure, Item, Membership, Memory, Order, Origin, Outlets, Output,
-    Pacing, Part, Payload, Piece, REPAIRED, Release, RemoteBytes, Roll, Subscribers, Way,
+    Attachment, Destination, Exposure, GapCause, Item, Membership, Memory, Order, Origin, Outlets,
+    Output, Pacing, Part, Payload, Piece, REPAIRED, Release, RemoteBytes, Roll, Subscribers, Way,
 };
 pub use mesh::USUAL_QUEUE;
 pub use name::{InvalidName, Name, Pattern, REPLIES, Topic};

@@ -20,7 +20,7 @@ pub trait Schema {
 }
 
 /// A structure being written out as text.
-#[derive(Default)]
+#[derive(Debug, Default)]
 pub struct Description {
     text: String,
     open: Vec<&'static str>,

@@ -11,7 +11,9 @@ pub const MAX_PEERS: usize = 1024;
 pub const MAX_GROUPS: u8 = 19;
 
 /// When a stream uses multicast. A subscriber that cannot hear the group is always served by link.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, strum::Display, strum::EnumString)]
+#[strum(serialize_all = "lowercase")]
+#[non_exhaustive]
 pub enum Routing {
     /// Once two other nodes subscribe.
     #[default]

@@ -10,6 +10,7 @@ mod reports;
 mod resources;
 mod shutdown;
 mod subscribers;
+mod subscription;
 mod transfers;
 
 use std::cell::{RefCell, RefMut};
@@ -33,7 +34,7 @@ use subscribers::Chutes;
 use tokio::sync::oneshot;
 use transfers::Transfers;
 
-use crate::handoff::{Abandoned, Alarms, Bell, Command, Hub, lock};
+use crate::handoff::{Alarms, Bell, Command, Hub, lock};
 use crate::owners::{Owner, Signal};
 
 /// Heap blocks are given back after this many ticks with no traffic.
@@ -236,8 +237,8 @@ impl State {
                 Command::Publish { topic, tag, terms, collector } => {
                     self.add_publisher(topic, tag, terms, collector)
                 }
-                Command::Subscribe { id, interest, chute } => {
-                    self.node.subscribers.add(id, &interest, chute);
+                Command::Subscribe { id, interest, manner, chute } => {
+                    self.node.subscribers.add(id, &interest, manner, chute);
                     self.node.subscribe(id, interest);
                 }
                 Command::Alarm(time, waker) => {
@@ -290,9 +291,10 @@ impl State {
             Output::AudienceChanged { stream, roll } => self.set_audience(stream, roll),
             Output::HeldBack { stream, by } => self.publishers.update(stream, |it| it.held_by = by),
             Output::Abandoned { stream, node, name, received, taken } => {
-                self.publishers.update(stream, |it| {
-                    it.abandon(Abandoned { node, name, received, taken, has_gap: false })
-                });
+                self.publishers.update(stream, |it| it.abandon(node, name, received, taken))
+            }
+            Output::Departed { stream, node, name, taken } => {
+                self.publishers.update(stream, |it| it.depart(node, name, taken))
             }
             Output::Resumed { stream, node, with_gap } => {
                 self.publishers.update(stream, |it| it.resume(node, with_gap))

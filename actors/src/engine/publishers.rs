@@ -112,7 +112,7 @@ impl Publishers {
         let (Publication { collector, topic, collected, .. }, mut nodes) =
             (self.all.get(&stream)?, Vec::new());
         collector.update(|progress| {
-            nodes.extend(progress.passed_by(*collected));
+            nodes.extend(progress.untold(*collected));
             // The record that ends the stream is no message.
             let is_behind = |it: &&Audience| {
                 !has_finished

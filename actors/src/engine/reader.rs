@@ -1,62 +1,27 @@
 //! What one subscriber gets of one stream: from its start, after its history, and unless it skips.
 
 use std::cell::{Cell, RefCell};
-use std::collections::BTreeMap;
-use std::ops::Range;
 use std::rc::Rc;
 use std::sync::Arc;
 
 use fabricast_fabric::memory::{Bytes, Payload};
 use fabricast_wire::record::{self, Header, MAX_LABEL, MAX_MESSAGE};
 use fabricast_wire::{
-    Attachment, Item, Pacing, Part, Position, REPAIRED, Role, Source, SubscriptionId, Wish,
+    Attachment, GapCause, Item, Pacing, Part, Position, REPAIRED, SubscriptionId,
 };
 
-use crate::handoff::{Chute, Feed, Notice, OpenGap, Post, Run, Singles};
+use super::subscription::{Aside, SET_ASIDE, Subscription};
+use crate::handoff::{Feed, Notice, OpenGap, Post, Run, Singles};
 
-/// Live bytes that a subscriber may leave unread, beyond its credit, while it catches up on history.
-const CATCH_UP: u64 = 64 << 20;
 /// While a message of this size is held, the next comes only if it is asked for.
 const LONG: usize = 16 << 20;
-
-pub struct Subscription {
-    pub chute: Chute,
-    skips: bool,
-    /// Messages of any other type are converted.
-    fingerprint: Option<u64>,
-    catch_up: Option<Box<CatchUp>>,
-}
-
-#[derive(Default)]
-struct CatchUp {
-    /// Of `CATCH_UP`.
-    used: u64,
-    /// Live streams whose history is not over.
-    held: BTreeMap<Source, (Arc<Feed>, Vec<Post>)>,
-}
-
-impl Subscription {
-    pub fn new(Wish { role, tag, .. }: &Wish, chute: Chute) -> Self {
-        let fingerprint = Some(tag.fingerprint).filter(|_| *role != Role::Tap);
-        Self { chute, skips: role.skips(), fingerprint, catch_up: None }
-    }
-
-    pub fn go_live(&mut self, source: Source, missed: Range<u64>) {
-        let Some((feed, posts)) = self.catch_up.as_mut().and_then(|it| it.held.remove(&source))
-        else {
-            return;
-        };
-        let gap = (!missed.is_empty()).then(|| Post::Gap(OpenGap::new(feed, missed, 0)));
-        gap.into_iter().chain(posts).for_each(|post| self.chute.push(post));
-    }
-}
 
 pub struct Reader {
     pub id: SubscriptionId,
     pub subscription: Rc<RefCell<Subscription>>,
     pub feed: Arc<Feed>,
     pub skips: bool,
-    /// Whether each message must be claimed or converted.
+    /// Whether each message must be claimed, converted or conflated.
     takes_singles: bool,
     /// What lies before this is not for it.
     start: Position,
@@ -65,6 +30,8 @@ pub struct Reader {
     /// It counts as having consumed this much, from its allowance.
     excused_to: Cell<u64>,
     borrowed: Cell<u32>,
+    /// Until it has read its history, and nearly all that came meanwhile.
+    is_catching_up: Cell<bool>,
 }
 
 impl Reader {
@@ -72,11 +39,12 @@ impl Reader {
         let Attachment { subscription: id, source, fingerprint, start, part, .. } = attachment;
         let (feed, mut own) = (Arc::new(Feed::new(attachment)), subscription.borrow_mut());
         if part == Part::AfterHistory {
-            own.catch_up.get_or_insert_default().held.insert(source, (feed.clone(), Vec::new()));
+            own.aside.get_or_insert_default().held.insert(source, (feed.clone(), Vec::new()));
         }
         let skips = own.skips && part != Part::History;
-        let takes_singles =
-            part == Part::Share || own.fingerprint.is_some_and(|it| it != fingerprint);
+        let takes_singles = part == Part::Share
+            || own.manner.is_conflating
+            || own.fingerprint.is_some_and(|it| it != fingerprint);
         drop(own);
         Self {
             id,
@@ -88,6 +56,7 @@ impl Reader {
             gap: None,
             excused_to: 0.into(),
             borrowed: 0.into(),
+            is_catching_up: (part == Part::AfterHistory).into(),
         }
     }
 
@@ -100,7 +69,7 @@ impl Reader {
     }
 
     fn is_held(&self, own: &Subscription) -> bool {
-        own.catch_up.as_ref().is_some_and(|it| {
+        own.aside.as_ref().is_some_and(|it| {
             self.feed.part == Part::AfterHistory && it.held.contains_key(&self.feed.origin.source)
         })
     }
@@ -136,9 +105,9 @@ impl Reader {
                 );
                 (first..first + count, records.len() as u64)
             }
-            Item::Gap(sequences) => (sequences.clone(), pacing.through),
+            Item::Gap(sequences, _) => (sequences.clone(), pacing.through),
             Item::Arriving { .. } => return None,
-            Item::Lost { .. } => {
+            Item::Lost { .. } | Item::End => {
                 self.gap = None;
                 return None;
             }
@@ -147,16 +116,19 @@ impl Reader {
         let (consumed, start) = (self.consumed(), pacing.through - len);
         let is_behind =
             start > consumed + 2 * pacing.window && pace.is_none_or(|pace| consumed < pace);
-        (is_behind && !self.is_skipping()).then(|| {
-            Post::Gap(
-                self.gap.insert(OpenGap::new(self.feed.clone(), sequences, pacing.through)).clone(),
-            )
-        })
+        let open = || OpenGap::new(self.feed.clone(), sequences, GapCause::Behind, pacing.through);
+        let gap = (is_behind && !self.is_skipping()).then(open)?;
+        Some(Post::Gap(self.gap.insert(gap).clone()))
     }
 
     pub fn post(&self, own: &mut Subscription, post: Post) {
-        let catch_up = own.catch_up.as_mut().filter(|_| self.feed.part == Part::AfterHistory);
-        match catch_up.and_then(|it| it.held.get_mut(&self.feed.origin.source)) {
+        let source = &self.feed.origin.source;
+        let Some(aside) = own.aside.as_mut().filter(|_| self.feed.part != Part::History) else {
+            return own.chute.push(post);
+        };
+        // A later message must not pass this.
+        aside.latest.remove(source);
+        match aside.held.get_mut(source) {
             Some((_, posts)) => posts.push(post),
             None => own.chute.push(post),
         }
@@ -173,43 +145,58 @@ impl Reader {
         let (feed, through) = (self.feed.clone(), pacing.through);
         match part_from(self.start, item, through) {
             Some(Item::Messages { records, first_sequence }) => {
-                self.deliver_run(own, Run { records, feed, first_sequence }, pacing);
+                let run = Run { records, feed, first_sequence };
+                if self.feed.part != Part::History && own.can_conflate(run.records.len()) {
+                    self.conflate(own, &run, through);
+                } else {
+                    self.deliver_run(own, run, pacing);
+                }
             }
-            Some(Item::Gap(sequences)) => {
+            Some(Item::Gap(sequences, cause)) => {
                 own.chute.set_arriving(0, 0);
-                self.post(own, Post::Gap(OpenGap::new(feed, sequences, through)));
+                self.post(own, Post::Gap(OpenGap::new(feed, sequences, cause, through)));
             }
             Some(Item::Lost { next_sequence }) => {
-                let origin = feed.origin.clone();
-                self.post(own, Post::Notice(Notice::Lost { origin, next_sequence }.into()));
+                self.post(own, Notice::Lost { origin: feed.origin.clone(), next_sequence }.into());
             }
-            Some(Item::Arriving { .. }) | None => {}
+            Some(Item::End) if own.wants_boundaries() && feed.part != Part::History => {
+                self.post(own, Notice::Closed(feed.origin.clone()).into());
+            }
+            Some(Item::End | Item::Arriving { .. }) | None => {}
         }
     }
 
-    fn deliver_run(
-        &self,
-        own: &mut Subscription,
-        run: Run,
-        Pacing { through, report, window }: Pacing,
-    ) {
+    fn conflate(&self, own: &mut Subscription, run: &Run, through: u64) {
+        self.excused_to.set(through);
+        if let Some((post, open)) = own.conflate(run) {
+            self.post(own, post);
+            own.keep_open(self.feed.origin.source, open);
+        }
+    }
+
+    /// Lets the stream run ahead of a reader that is busy with history, so that others need not wait.
+    fn excuse(&self, Aside { used, .. }: &mut Aside, Pacing { through, window, .. }: Pacing) {
+        let unread = through.saturating_sub(self.feed.consumed());
+        let others = *used - u64::from(self.borrowed.get());
+        if others + unread <= SET_ASIDE {
+            let borrowed = if unread > window / 2 { unread } else { 0 };
+            *used = others + borrowed;
+            self.borrowed.set(borrowed as u32);
+            self.excused_to.set(if borrowed > 0 { through } else { 0 });
+            self.is_catching_up.set(borrowed > 0 || self.feed.taken() <= self.start.sequence);
+        }
+    }
+
+    fn deliver_run(&self, own: &mut Subscription, run: Run, pacing: Pacing) {
+        let Pacing { through, report, .. } = pacing;
         let is_long = run.records.len() >= LONG
             && Header::read(&run.records).is_some_and(|it| it.size() == run.records.len());
         let receipt = || Post::Receipt(self.feed.clone(), through);
         if report && !is_long {
             self.post(own, receipt());
         }
-        if let Some(CatchUp { used, .. }) =
-            own.catch_up.as_deref_mut().filter(|_| report && self.feed.part == Part::AfterHistory)
-        {
-            let unread = through.saturating_sub(self.feed.consumed());
-            let others = *used - u64::from(self.borrowed.get());
-            if others + unread <= CATCH_UP {
-                let borrowed = if unread > window / 2 { unread } else { 0 };
-                *used = others + borrowed;
-                self.borrowed.set(borrowed as u32);
-                self.excused_to.set(if borrowed > 0 { through } else { 0 });
-            }
+        if let Some(aside) = own.aside.as_mut().filter(|_| report && self.is_catching_up.get()) {
+            self.excuse(aside, pacing);
         }
         if run.records.pins_more() && !self.is_held(own) {
             own.chute.move_to(run.records.block_id());
@@ -218,7 +205,7 @@ impl Reader {
             return self.post(own, Post::Run(run));
         }
         let singles = Singles { run, credit_on_drop: is_long.then_some(through) };
-        self.post(own, Post::Notice(Notice::Singles(singles).into()));
+        self.post(own, Notice::Singles(singles).into());
         if is_long {
             self.post(own, receipt());
         }
@@ -227,10 +214,11 @@ impl Reader {
 
 impl Drop for Reader {
     fn drop(&mut self) {
-        if let Ok(Subscription { catch_up: Some(catch_up), .. }) =
+        if let Ok(Subscription { aside: Some(aside), .. }) =
             self.subscription.try_borrow_mut().as_deref_mut()
         {
-            catch_up.used -= u64::from(self.borrowed.get());
+            aside.used -= u64::from(self.borrowed.get());
+            aside.latest.remove(&self.feed.origin.source);
         }
     }
 }
@@ -242,10 +230,11 @@ fn part_from(start: Position, item: Item<Bytes>, through: u64) -> Option<Item<By
         Item::Lost { next_sequence } => {
             Item::Lost { next_sequence: next_sequence.max(start.sequence) }
         }
+        Item::End => Item::End,
         Item::Arriving { .. } => return None,
         _ if through <= start.offset => return None,
-        Item::Gap(missed) => {
-            Item::Gap(missed.start.max(start.sequence).min(missed.end - 1)..missed.end)
+        Item::Gap(missed, cause) => {
+            Item::Gap(missed.start.max(start.sequence).min(missed.end - 1)..missed.end, cause)
         }
         Item::Messages { mut records, mut first_sequence } => {
             while through - start.offset < records.len() as u64 {

@@ -6,12 +6,13 @@ use std::rc::Rc;
 
 use fabricast_fabric::memory::{Bytes, Carver, Pool};
 use fabricast_wire::{
-    Attachment, Interest, Item, Mismatch, Pacing, Source, Subscribers, SubscriptionId,
+    Attachment, Interest, Item, Mismatch, Pacing, Part, Source, Subscribers, SubscriptionId,
 };
 use rustc_hash::FxHashMap;
 
-use super::reader::{Reader, Subscription};
-use crate::handoff::{Chute, Notice, Post, Run};
+use super::reader::Reader;
+use super::subscription::Subscription;
+use crate::handoff::{Chute, Manner, Notice, Post, Run};
 
 const SPILL_BLOCK: usize = 4 << 10;
 
@@ -56,8 +57,8 @@ impl Chutes {
         }
     }
 
-    pub fn add(&mut self, id: SubscriptionId, interest: &Interest, chute: Chute) {
-        self.all.insert(id, Rc::new(Subscription::new(&interest.wish, chute).into()));
+    pub fn add(&mut self, id: SubscriptionId, interest: &Interest, manner: Manner, chute: Chute) {
+        self.all.insert(id, Rc::new(Subscription::new(&interest.wish, manner, chute).into()));
     }
 
     pub fn count(&self) -> u64 {
@@ -154,9 +155,14 @@ impl Subscribers<Bytes> for Chutes {
     type Readers = Readership;
 
     fn attach(&mut self, to: &mut Readership, attachment: Attachment) {
-        let Some(subscription) = self.all.get(&attachment.subscription) else { return };
+        let Some(subscription) = self.all.get(&attachment.subscription).cloned() else { return };
+        if matches!(attachment.part, Part::Live | Part::Share)
+            && subscription.borrow().wants_boundaries()
+        {
+            self.open(&subscription).chute.push(Notice::Live(attachment.origin.clone()).into());
+        }
         to.readers.reserve_exact(1);
-        to.readers.push(Reader::new(subscription.clone(), attachment));
+        to.readers.push(Reader::new(subscription, attachment));
         to.review();
     }
 
@@ -198,13 +204,17 @@ impl Subscribers<Bytes> for Chutes {
         of.readers.iter().filter(|it| !it.skips).map(|it| it.feed.taken()).min()
     }
 
+    fn taken_by(of: &Readership, id: SubscriptionId) -> Option<u64> {
+        of.readers.iter().find(|it| it.id == id && !it.skips).map(|it| it.feed.taken())
+    }
+
     fn revoke(of: &Readership) {
         of.readers.iter().for_each(|it| it.feed.revoke());
     }
 
     fn mismatch(&mut self, id: SubscriptionId, mismatch: Mismatch) {
         if let Some(subscription) = self.all.get(&id).cloned() {
-            self.open(&subscription).chute.push(Post::Notice(Notice::Mismatch(mismatch).into()));
+            self.open(&subscription).chute.push(Notice::Mismatch(mismatch).into());
         }
     }
 }

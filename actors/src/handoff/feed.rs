@@ -4,7 +4,7 @@ use std::ops::Range;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex, Weak};
 
-use fabricast_wire::{Attachment, Origin, Part, REPAIRED, Source, StreamId};
+use fabricast_wire::{Attachment, GapCause, Origin, Part, REPAIRED, Source, StreamId};
 
 use super::sync::AtomicU64;
 use super::{Bell, Hub, lock};
@@ -108,13 +108,14 @@ impl Feed {
 /// A gap that can grow until the subscriber comes to it.
 pub struct OpenGap {
     pub(super) feed: Arc<Feed>,
+    pub(super) cause: GapCause,
     /// The sequences, and the offset where they end.
     extent: Mutex<Option<(Range<u64>, u64)>>,
 }
 
 impl OpenGap {
-    pub fn new(feed: Arc<Feed>, sequences: Range<u64>, through: u64) -> Arc<Self> {
-        Arc::new(Self { feed, extent: Some((sequences, through)).into() })
+    pub fn new(feed: Arc<Feed>, sequences: Range<u64>, cause: GapCause, through: u64) -> Arc<Self> {
+        Arc::new(Self { feed, cause, extent: Some((sequences, through)).into() })
     }
 
     /// False if it is too late.

@@ -21,7 +21,7 @@ use tokio::sync::oneshot;
 
 use super::journal::Journal;
 use super::sync::{self, AtomicWaker};
-use super::{Chute, Collector, Inbox, Outbox, inbox, lock, outbox};
+use super::{Chute, Collector, Inbox, Manner, Outbox, inbox, lock, outbox};
 use crate::{Patience, Undelivered};
 
 /// Events kept for a reader. One that falls further behind is told how many it missed.
@@ -41,6 +41,7 @@ pub enum Command {
     Subscribe {
         id: SubscriptionId,
         interest: Interest,
+        manner: Manner,
         chute: Chute,
     },
     /// The subscriber is to be woken, now and whenever it is given something.
@@ -159,10 +160,14 @@ impl Hub {
         self.command(Command::Publish { topic, tag, terms, collector }).map(|()| outbox)
     }
 
-    pub fn subscriber(self: &Arc<Self>, interest: Interest) -> Result<Inbox, Stopped> {
+    pub fn subscriber(
+        self: &Arc<Self>,
+        interest: Interest,
+        manner: Manner,
+    ) -> Result<Inbox, Stopped> {
         let id = SubscriptionId(self.next_id());
         let (inbox, chute) = inbox::pair(self, id);
-        self.command(Command::Subscribe { id, interest, chute }).map(|()| inbox)
+        self.command(Command::Subscribe { id, interest, manner, chute }).map(|()| inbox)
     }
 
     /// Closes every publisher, gives them time to finish, and says goodbye.

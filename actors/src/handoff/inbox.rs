@@ -6,11 +6,18 @@ use std::sync::atomic::Ordering;
 use std::task::{Context, Poll};
 
 use fabricast_fabric::memory::{Bytes, Payload};
-use fabricast_wire::{Mismatch, Origin, REPAIRED, SubscriptionId, record};
+use fabricast_wire::{GapCause, Mismatch, Origin, REPAIRED, SubscriptionId, record};
 
 use super::sync::{AtomicBool, AtomicU32, AtomicU64, AtomicWaker};
-use super::{Chute, Command, Feed, Hub, OpenGap, ring};
+use super::{Chute, Command, Feed, Hub, Latest, OpenGap, ring};
 use crate::UNWAKEABLE;
+
+/// How a subscriber is handed what its node gets. No publisher knows of it.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Manner {
+    pub is_conflating: bool,
+    pub wants_boundaries: bool,
+}
 
 /// Consecutive messages of one publisher, side by side in memory.
 pub struct Run {
@@ -30,9 +37,13 @@ pub struct Singles {
 /// What a subscriber finds in place of a plain run.
 pub enum Notice {
     Singles(Singles),
+    Latest(Latest),
+    Live(Origin),
+    Closed(Origin),
     Gap {
         origin: Origin,
         sequences: Range<u64>,
+        cause: GapCause,
     },
     Lost {
         origin: Origin,
@@ -53,6 +64,12 @@ pub enum Post {
     NextBlock,
 }
 
+impl From<Notice> for Post {
+    fn from(notice: Notice) -> Self {
+        Self::Notice(notice.into())
+    }
+}
+
 type Taken = Result<Option<Run>, Box<Notice>>;
 
 #[derive(Default)]
@@ -67,7 +84,7 @@ pub(super) struct Shared {
 /// Dropping it unsubscribes.
 pub struct Inbox {
     posts: ring::Receiver<Post>,
-    /// What is left of the last `Notice::Singles`.
+    /// What is left of the last `Singles` or `Latest`.
     rest: Option<Box<Notice>>,
     shared: Arc<Shared>,
     hub: Arc<Hub>,
@@ -115,13 +132,20 @@ impl Inbox {
     fn close(&self, gap: Arc<OpenGap>) -> Box<Notice> {
         let sequences = gap.close(&self.hub).filter(|it| gap.feed.claim(it.clone()));
         sequences.iter().for_each(|missed| self.hub.count_gap(missed.end - missed.start));
-        let origin = gap.feed.origin.clone();
-        sequences.map_or(Notice::Stopped, |sequences| Notice::Gap { origin, sequences }).into()
+        let (origin, cause) = (gap.feed.origin.clone(), gap.cause);
+        sequences
+            .map_or(Notice::Stopped, |sequences| Notice::Gap { origin, sequences, cause })
+            .into()
     }
 
-    /// The first message of a `Notice::Singles`, which now counts as taken; or else the notice, which
+    /// The first message of `Singles` or `Latest`, which now counts as taken; or else the notice, which
     /// is `Stopped` if the message has gone back to its queue group.
     pub fn take_single(&mut self, mut notice: Box<Notice>) -> Result<Run, Box<Notice>> {
+        if let Notice::Latest(latest) = &mut *notice {
+            let single = latest.take(&self.hub.pool);
+            self.rest = latest.has_more().then_some(notice);
+            return single;
+        }
         let Notice::Singles(Singles { run, credit_on_drop }) = &mut *notice else {
             return Err(notice);
         };

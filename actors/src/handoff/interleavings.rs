@@ -26,9 +26,8 @@ fn hub() -> Arc<Hub> {
 }
 
 fn feed(part: Part) -> Arc<Feed> {
-    let (source, name) = (Source { node: NodeId(1), stream: StreamId(1) }, Name::lossy("a"));
-    let origin =
-        Origin { source, node: name.clone(), topic: Topic::new("a").unwrap(), type_name: name };
+    let source = Source { node: NodeId(1), stream: StreamId(1) };
+    let origin = Origin::plain(source, Topic::new("a").unwrap());
     let (subscription, start) = (SubscriptionId(0), Position::default());
     Feed::new(Attachment { subscription, origin, source, fingerprint: 0, start, part }).into()
 }

@@ -10,6 +10,8 @@ mod insight;
 #[cfg(test)]
 mod interleavings;
 mod journal;
+mod latest;
+mod losses;
 mod outbox;
 mod progress;
 mod ring;
@@ -23,10 +25,12 @@ pub(crate) use feed::OpenGap;
 pub(crate) use hub::{Backend, Bell, Command};
 pub use hub::{Hub, Stopped};
 pub(crate) use inbox::Post;
-pub use inbox::{Inbox, Notice, Run, Singles};
+pub use inbox::{Inbox, Manner, Notice, Run, Singles};
+pub use latest::Latest;
+pub(crate) use latest::OpenLatest;
 pub(crate) use outbox::{Collector, Requests};
 pub use outbox::{Draft, OutOfMemory, Outbox};
-pub use progress::{Abandoned, Progress};
+pub use progress::Progress;
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
 

@@ -123,6 +123,11 @@ impl Outbox {
         }
     }
 
+    pub fn is_full(&self) -> bool {
+        self.published.offset
+            >= self.limit.max(self.line.shared.released.room.load(Ordering::Acquire))
+    }
+
     pub fn progress(&self) -> MutexGuard<'_, Progress> {
         lock(&self.line.shared.progress)
     }

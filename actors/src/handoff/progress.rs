@@ -1,16 +1,8 @@
 //! What the engine has learnt for a publisher.
 
-use fabricast_wire::{Audience, MAX_PEERS, Mismatch, Name, NodeId};
+use fabricast_wire::{Audience, Mismatch, Name, NodeId};
 
-/// A matched node that was evicted, or that missed a message.
-pub struct Abandoned {
-    pub node: NodeId,
-    pub name: Name,
-    /// The offset that it had reached, and the first sequence not known to be consumed.
-    pub received: u64,
-    pub taken: u64,
-    pub(crate) has_gap: bool,
-}
+use super::losses::Losses;
 
 #[derive(Default)]
 pub struct Progress {
@@ -22,7 +14,7 @@ pub struct Progress {
     pub held_by: Option<Name>,
     pub was_ever_heard: bool,
     pub mismatch: Option<Box<Mismatch>>,
-    pub abandoned: Vec<Abandoned>,
+    shortfalls: Option<Box<Shortfalls>>,
     /// The stream is closed, and every matched node has all of it.
     pub finished: bool,
     /// What was published after this offset came too late for the broker's shutdown.
@@ -31,35 +23,62 @@ pub struct Progress {
     pub stopped: bool,
 }
 
+/// They are kept apart, so that hearing of one hides nothing of the other.
+#[derive(Default)]
+struct Shortfalls {
+    /// By offset.
+    unreceived: Losses,
+    /// By sequence.
+    unconsumed: Losses,
+}
+
 impl Progress {
     pub fn subscribers(&self) -> usize {
         self.audience.iter().map(|node| node.subscribers).sum()
     }
 
-    /// The nodes that were evicted or overtaken without all before this offset.
-    pub fn passed_by(&self, offset: u64) -> impl Iterator<Item = Name> {
-        let evicted =
-            self.abandoned.iter().filter(move |it| it.received < offset).map(|it| &it.name);
-        evicted.chain(self.audience.iter().filter(|it| it.is_overtaken).map(|it| &it.node)).cloned()
+    fn overtaken(&self) -> impl Iterator<Item = Name> {
+        self.audience.iter().filter(|it| it.is_overtaken).map(|it| it.node.clone())
+    }
+
+    /// The nodes that were evicted or overtaken without all that is published, up to this offset.
+    pub fn tell_unreceived(&mut self, end: u64) -> Vec<Name> {
+        let lost = self.shortfalls.as_mut().map(|it| it.unreceived.tell(end, end));
+        lost.into_iter().flatten().chain(self.overtaken()).collect()
+    }
+
+    /// The same, without those that the publisher has been told of.
+    pub(crate) fn untold(&self, end: u64) -> impl Iterator<Item = Name> {
+        let lost = self.shortfalls.iter().flat_map(move |it| it.unreceived.untold(end));
+        lost.chain(self.overtaken())
+    }
+
+    /// The nodes that will never consume all through this sequence, of so many that are published.
+    pub fn tell_unconsumed(&mut self, sequence: u64, published: u64) -> Vec<Name> {
+        let lost = self.shortfalls.as_mut().map(|it| it.unconsumed.tell(sequence + 1, published));
+        lost.unwrap_or_default()
     }
 
     pub fn has_called(&self, roll_call: u32) -> bool {
         self.roll_calls.wrapping_sub(roll_call).cast_signed() >= 0
     }
 
-    pub(crate) fn abandon(&mut self, abandoned: Abandoned) {
-        // An earlier eviction that was never made good says more. So do the first thousand nodes.
-        let known = self.abandoned.iter().any(|each| each.node == abandoned.node);
-        if !known && self.abandoned.len() < MAX_PEERS {
-            self.abandoned.push(abandoned);
-        }
+    /// A matched node was evicted, or missed a message.
+    pub(crate) fn abandon(&mut self, node: NodeId, name: Name, received: u64, taken: u64) {
+        let shortfalls = self.shortfalls.get_or_insert_default();
+        shortfalls.unreceived.add(node, name.clone(), received);
+        shortfalls.unconsumed.add(node, name, taken);
+    }
+
+    pub(crate) fn depart(&mut self, node: NodeId, name: Name, taken: u64) {
+        self.shortfalls.get_or_insert_default().unconsumed.add_final(node, name, taken);
     }
 
     /// The node is back. A gap, once it has one, is never made good.
     pub(crate) fn resume(&mut self, node: NodeId, with_gap: bool) {
-        self.abandoned.retain_mut(|each| {
-            each.has_gap |= each.node == node && with_gap;
-            each.node != node || each.has_gap
-        });
+        if let Some(shortfalls) = &mut self.shortfalls {
+            shortfalls.unreceived.resume(node, with_gap);
+            shortfalls.unconsumed.resume(node, with_gap);
+        }
     }
 }

@@ -57,7 +57,7 @@ impl ConfigBuilder {
 
     /// Which back end to use.
     pub fn fabric(self, fabric: Fabric) -> Self {
-        self.set("fabric", format_args!("{fabric:?}"))
+        self.set("fabric", fabric)
     }
 
     /// Only nodes with the same cluster name meet.
@@ -93,7 +93,7 @@ impl ConfigBuilder {
 
     /// When publishers use multicast.
     pub fn route(self, routing: Routing) -> Self {
-        self.set("route", format_args!("{routing:?}"))
+        self.set("route", routing)
     }
 
     /// How long a node may be silent before it is evicted.
@@ -128,7 +128,7 @@ impl ConfigBuilder {
 
     /// What the broker, and blocking calls, do while there is no work.
     pub fn idle(self, idle: Idle) -> Self {
-        self.set("idle", format_args!("{idle:?}"))
+        self.set("idle", idle)
     }
 
     /// Pins the thread that runs the broker to this core.

@@ -28,7 +28,9 @@ use crate::{Idle, Keys, Name, Pattern, Routing};
 const DEFAULT_PORT: u16 = 7643;
 
 /// Which back end to use.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, strum::Display, strum::EnumString)]
+#[strum(serialize_all = "lowercase")]
+#[non_exhaustive]
 pub enum Fabric {
     /// RDMA if the `bind` address belongs to an RDMA device, and otherwise sockets.
     #[default]

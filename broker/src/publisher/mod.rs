@@ -136,7 +136,8 @@ fn unserializable(error: BoxedError) -> PublishError {
 impl<T: ?Sized> Publisher<T> {
     pub(crate) fn open(
         running: &Arc<Running>,
-        (stream, topic): (StreamId, Topic),
+        stream: StreamId,
+        topic: Topic,
         tag: TypeTag,
         options: PublisherOptions,
     ) -> std::result::Result<Self, Error> {

@@ -22,8 +22,8 @@ impl<T: ?Sized> Publisher<T> {
     }
 
     /// The node that it is waiting for, if it has no room and its own rate is not the cause.
-    pub fn held_back_by(&mut self) -> Option<Name> {
-        (!self.outbox.has_room()).then(|| self.outbox.progress().held_by.clone()).flatten()
+    pub fn held_back_by(&self) -> Option<Name> {
+        self.outbox.progress().held_by.clone().filter(|_| self.outbox.is_full())
     }
 
     /// Bytes that were published, and that a node which is waited for has not acknowledged.
@@ -58,26 +58,28 @@ impl<T: ?Sized> Publisher<T> {
     }
 
     /// Waits until a subscriber is matched on each of these nodes. It fails if one has another type.
-    pub async fn wait_for_nodes(&mut self, nodes: &[&str]) -> Result<()> {
+    pub async fn wait_for_nodes(&mut self, nodes: &[impl AsRef<str>]) -> Result<()> {
         poll_fn(|cx| self.poll_until(cx, |this| this.try_wait_for_nodes(nodes))).await
     }
 
     /// Whether a subscriber is matched on each of these nodes.
-    pub fn try_wait_for_nodes(&mut self, nodes: &[&str]) -> Result<bool> {
+    pub fn try_wait_for_nodes(&mut self, nodes: &[impl AsRef<str>]) -> Result<bool> {
         let audience = self.audience();
-        let is_there = |name| audience.iter().any(|it| it.node == name && it.subscribers > 0);
-        self.unless_in_vain(nodes.iter().copied().all(is_there))
+        let is_there = |name: &str| audience.iter().any(|it| it.node == name && it.subscribers > 0);
+        self.unless_in_vain(nodes.iter().map(AsRef::as_ref).all(is_there))
     }
 
     /// Like [`wait_for_nodes`](Self::wait_for_nodes), but blocks the thread.
-    pub fn wait_for_nodes_blocking(&mut self, nodes: &[&str]) -> Result<()> {
+    pub fn wait_for_nodes_blocking(&mut self, nodes: &[impl AsRef<str>]) -> Result<()> {
         self.block_until(|this| this.try_wait_for_nodes(nodes))
     }
 
     /// Waits until every subscriber that does not skip has been handed the message with this
     /// sequence, and all before it. See [`last_sequence`](Self::last_sequence).
     ///
-    /// It fails with [`PublishError::Stragglers`] at the timeout, or if one never will.
+    /// It fails with [`PublishError::Stragglers`] at the timeout, and with [`PublishError::Unconsumed`]
+    /// if one left without it, was evicted or had a gap. Such a node is named again for any message that
+    /// was published by then, and not for later ones.
     pub async fn wait_until_consumed(&mut self, sequence: u64, timeout: Duration) -> Result<()> {
         let deadline = self.running.hub.now() + timeout;
         poll_fn(|cx| self.poll_consumed(cx, sequence, deadline)).await
@@ -115,27 +117,27 @@ impl<T: ?Sized> Publisher<T> {
         let mut progress = self.outbox.progress();
         let is_current = progress.has_called(self.roll_call);
         let behind = progress.audience.iter().filter(|it| !it.has_consumed(sequence));
-        let mut nodes: Vec<_> = behind.map(|it| it.node.clone()).collect();
+        let behind: Vec<_> = behind.map(|it| it.node.clone()).collect();
+        let topic = self.topic.clone();
         if progress.stopped {
             return Err(PublishError::Stopped);
-        } else if !is_current || (!nodes.is_empty() && !is_late) {
+        } else if !is_current || (!behind.is_empty() && !is_late) {
             return Ok(false);
+        } else if !behind.is_empty() {
+            return Err(PublishError::Stragglers { topic, sequence, nodes: distinct(behind) });
         }
-        nodes
-            .extend(progress.abandoned.extract_if(.., |it| it.taken <= sequence).map(|it| it.name));
-        let (topic, nodes) = (self.topic.clone(), distinct(nodes));
-        if nodes.is_empty() {
-            Ok(true)
-        } else {
-            Err(PublishError::Stragglers { topic, sequence, nodes })
+        match progress.tell_unconsumed(sequence, self.outbox.published().sequence) {
+            nodes if nodes.is_empty() => Ok(true),
+            nodes => Err(PublishError::Unconsumed { topic, sequence, nodes: distinct(nodes) }),
         }
     }
 
     /// Waits until every matched subscriber's node has all that was published, and queue groups have
     /// taken it. Subscribers that skip are not waited for.
     ///
-    /// It fails with the nodes that were evicted or overtaken without it, or could not take it; and
-    /// with a mismatch, if the only subscribers have another type.
+    /// It fails with the nodes that were evicted or overtaken without it, or could not take it, and
+    /// does so again until more is published. It fails with a mismatch, if the only subscribers have
+    /// another type.
     pub async fn flush(&mut self) -> Result<()> {
         poll_fn(|cx| self.poll_until(cx, Self::try_flush)).await
     }
@@ -156,7 +158,7 @@ impl<T: ?Sized> Publisher<T> {
         self.block_until(Self::try_flush)
     }
 
-    /// Flushes, and tells subscribers that nothing more will come.
+    /// Flushes, and ends the stream. Subscribers with [`boundaries`](crate::SubscriberOptions::boundaries) are told.
     pub async fn close(mut self) -> Result<()> {
         self.outbox.request_close();
         poll_fn(|cx| self.poll_until(cx, Self::is_closed)).await
@@ -186,8 +188,7 @@ impl<T: ?Sized> Publisher<T> {
         if progress.closed_at.is_some_and(|end| end < published) {
             return Err(PublishError::Stopped);
         }
-        let nodes: Vec<_> = progress.passed_by(published).collect();
-        progress.abandoned.retain(|node| node.received >= published);
+        let nodes = progress.tell_unreceived(published);
         if !nodes.is_empty() {
             return Err(PublishError::Undelivered {
                 topic: self.topic.clone(),

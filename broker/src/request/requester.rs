@@ -73,7 +73,7 @@ impl<Q: Encode + ?Sized, A: Decode + ?Sized> Requester<Q, A> {
         let replies = Subscriber::open(running, inbox, SubscriberOptions::new(), |_| A::tag())?;
         let tag = Q::tag().answered_by(&A::tag());
         let requests =
-            Publisher::open(running, (source.stream, topic), tag, PublisherOptions::new())?;
+            Publisher::open(running, source.stream, topic, tag, PublisherOptions::new())?;
         let (exchange, waiters) =
             (Exchange::new(requests, replies).into(), Arc::<Waiters>::default());
         let (wakes_all, running) = (waiters.clone().into(), running.clone());
@@ -160,7 +160,7 @@ impl<Q: ?Sized, A: Decode + ?Sized> Replies<Q, A> {
         }
     }
 
-    /// The next reply, if it has come.
+    /// The next reply, if it has come. [`missing`](Self::missing) tells whether any more will.
     pub fn try_recv(&mut self) -> Result<Option<Sample<A>>> {
         poll_once(self.recv()).map(Option::flatten)
     }

@@ -1,7 +1,10 @@
 use std::fmt;
+use std::pin::Pin;
+use std::task::{Context, Poll};
 use std::time::Duration;
 
 use fabricast_wire::{Source, Table};
+use futures_core::Stream;
 
 use super::reply_topic;
 use crate::{
@@ -54,6 +57,14 @@ impl<Q: Decode + ?Sized, A: Encode + ?Sized> Responder<Q, A> {
     /// Its two halves, for an actor or for several tasks.
     pub fn split(self) -> (Subscriber<Q>, Replier<A>) {
         (self.requests, self.replier)
+    }
+}
+
+impl<Q: Decode + ?Sized, A: ?Sized> Stream for Responder<Q, A> {
+    type Item = Result<Sample<Q>, RecvError>;
+
+    fn poll_next(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Option<Self::Item>> {
+        Pin::new(&mut self.requests).poll_next(cx)
     }
 }
 

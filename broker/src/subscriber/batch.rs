@@ -50,6 +50,16 @@ impl<'a, T: Decode<Archived: 'a> + ?Sized> Iterator for Batch<'a, T> {
     }
 }
 
+impl<'a, T: Decode<Archived: 'a> + ?Sized> Batch<'a, T> {
+    /// Each message with its key.
+    pub fn keyed(mut self) -> impl Iterator<Item = Result<(&'a [u8], &'a T::Archived), RecvError>> {
+        std::iter::from_fn(move || {
+            let key = self.next_key();
+            Some(self.next()?.map(|message| (key, message)))
+        })
+    }
+}
+
 impl<T: ?Sized> fmt::Debug for Batch<'_, T> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Batch").field("origin", self.origin()).finish_non_exhaustive()

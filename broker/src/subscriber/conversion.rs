@@ -1,5 +1,7 @@
 //! Turns messages of an older type into archives of the present one.
 
+use std::sync::Arc;
+
 use fabricast_actors::Run;
 use fabricast_fabric::memory::{Carver, Pool};
 use fabricast_wire::record::{self, HEADER, Header, MAX_MESSAGE, OVERHEAD, START};
@@ -14,13 +16,14 @@ const BLOCK: usize = 16 << 10;
 type Convert = dyn Fn(&[u8], &mut Vec<u8>, &mut Arena) -> Result<usize, BoxedError> + Send + Sync;
 
 /// Writes the converted message of a record at the start of a vector, and gives its length.
-pub struct Conversion(Box<Convert>);
+#[derive(Clone)]
+pub struct Conversion(Arc<Convert>);
 
 impl Conversion {
     pub fn new<Old: Decode + ?Sized, New: Encode>(
         convert: impl Fn(&Old::Archived) -> New + Send + Sync + 'static,
     ) -> Self {
-        Self(Box::new(move |record, room, arena| {
+        Self(Arc::new(move |record, room, arena| {
             let message = convert(Old::validate(record)?);
             loop {
                 let mut writer = DraftWriter { room, len: 0, limit: &MAX_MESSAGE };

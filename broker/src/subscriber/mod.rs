@@ -60,12 +60,16 @@ pub(crate) fn invalid(feed: &Feed, sequence: u64, error: &BoxedError) -> RecvErr
 #[cold]
 fn error_for(notice: Notice) -> RecvError {
     match notice {
-        Notice::Gap { origin, sequences } => RecvError::Gap(Gap { origin, sequences }.into()),
+        Notice::Gap { origin, sequences, cause } => {
+            RecvError::Gap(Gap { origin, sequences, cause }.into())
+        }
+        Notice::Live(origin) => RecvError::Live(origin.into()),
+        Notice::Closed(origin) => RecvError::Closed(origin.into()),
         Notice::Lost { origin, next_sequence } => {
             RecvError::PublisherLost(PublisherLost { origin, next_sequence }.into())
         }
         Notice::Mismatch(mismatch) => RecvError::Mismatch(mismatch.into()),
-        Notice::Singles(_) | Notice::Stopped => RecvError::Stopped,
+        Notice::Singles(_) | Notice::Latest(_) | Notice::Stopped => RecvError::Stopped,
     }
 }
 
@@ -91,9 +95,10 @@ impl<T: Decode + ?Sized> Subscriber<T> {
         options: SubscriberOptions<T>,
         tag_of: impl Fn(TypeTag) -> TypeTag,
     ) -> Result<Self, Error> {
+        let manner = options.manner;
         let (interest, conversions) = options.into_interest(pattern.clone(), tag_of)?;
         let converter = Converter::new(conversions, &running.hub.pool);
-        let inbox = running.hub.subscriber(interest).map_err(|Stopped| Error::Stopped)?;
+        let inbox = running.hub.subscriber(interest, manner).map_err(|Stopped| Error::Stopped)?;
         let (cursor, running) = (Cursor::default(), running.clone());
         Ok(Self { run: None, cursor, inbox, converter, pattern, running, message: PhantomData })
     }

@@ -1,6 +1,7 @@
 use std::fmt;
 use std::marker::PhantomData;
 
+use fabricast_actors::Manner;
 use fabricast_wire::{Interest, MAX_OLDER_TYPES, Role, Wish};
 
 use super::conversion::Conversion;
@@ -12,7 +13,7 @@ use crate::{Decode, Encode, Error, Message, Name, Pattern, TypeTag};
 /// use fabricast::SubscriberOptions;
 ///
 /// # let broker = fabricast::Broker::start(Default::default())?;
-/// let options = SubscriberOptions::new().history().skipping();
+/// let options = SubscriberOptions::new().history().latest_per_key();
 /// let dashboard = broker.subscribe_with::<f64>("quotes.>", options)?;
 /// # Ok::<(), fabricast::Error>(())
 /// ```
@@ -21,6 +22,7 @@ pub struct SubscriberOptions<T: ?Sized> {
     role: Role,
     queue: Option<String>,
     wants_history: bool,
+    pub(super) manner: Manner,
     older: Vec<(TypeTag, Conversion)>,
     message: PhantomData<fn(&T)>,
 }
@@ -32,6 +34,7 @@ impl<T: Message + ?Sized> SubscriberOptions<T> {
             role: Role::Lossless,
             queue: None,
             wants_history: false,
+            manner: Manner::default(),
             older: Vec::new(),
             message: PhantomData,
         }
@@ -50,6 +53,22 @@ impl<T: Message + ?Sized> SubscriberOptions<T> {
     /// First gets what each publisher has kept, and then its live messages.
     pub fn history(mut self) -> Self {
         self.wants_history = true;
+        self
+    }
+
+    /// While it is busy, each message replaces any unread one with the same key and publisher. So it
+    /// always comes to every key's latest value, and however slowly it reads, no publisher waits.
+    ///
+    /// What is replaced makes no gap. Publishers still wait for its node, unless it also skips.
+    pub fn latest_per_key(mut self) -> Self {
+        self.manner.is_conflating = true;
+        self
+    }
+
+    /// Also gives [`RecvError::Live`](crate::RecvError::Live) where each publisher's live messages begin,
+    /// and [`RecvError::Closed`](crate::RecvError::Closed) where they end.
+    pub fn boundaries(mut self) -> Self {
+        self.manner.wants_boundaries = true;
         self
     }
 
@@ -76,11 +95,11 @@ impl<T: Message + ?Sized> SubscriberOptions<T> {
         pattern: Pattern,
         tag_of: impl Fn(TypeTag) -> TypeTag,
     ) -> Result<(Interest, Vec<(u64, Conversion)>), Error> {
-        let Self { role, queue, wants_history, older, .. } = self;
+        let Self { role, queue, wants_history, manner, older, .. } = self;
         let role = match queue {
-            Some(_) if role.skips() || wants_history => {
+            Some(_) if role.skips() || wants_history || manner.is_conflating => {
                 return Err(Error::Options(
-                    "a member of a queue group can neither skip nor ask for history",
+                    "a member of a queue group cannot skip, ask for history, or take only the latest",
                 ));
             }
             Some(name) => Role::Queue(Name::new(&name)?),
@@ -109,6 +128,17 @@ impl<T: Message + ?Sized> SubscriberOptions<T> {
 impl<T: Message + ?Sized> Default for SubscriberOptions<T> {
     fn default() -> Self {
         Self::new()
+    }
+}
+
+impl<T: ?Sized> Clone for SubscriberOptions<T> {
+    fn clone(&self) -> Self {
+        Self {
+            role: self.role.clone(),
+            queue: self.queue.clone(),
+            older: self.older.clone(),
+            ..*self
+        }
     }
 }
 

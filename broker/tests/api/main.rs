@@ -5,6 +5,7 @@ mod delivery;
 mod flow;
 mod history;
 mod insight;
+mod latest;
 mod queues;
 mod requests;
 mod runners;

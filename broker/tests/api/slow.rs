@@ -113,6 +113,8 @@ fn a_node_that_holds_a_publisher_back_too_long_is_overtaken_named_and_taken_back
         );
     }
     assert!(account(&mut stalled) > 0);
-    wait_until(|| publisher.try_flush().is_ok());
-    assert!(!publisher.audience()[0].is_overtaken);
+    wait_until(|| !publisher.audience()[0].is_overtaken);
+    assert!(wait(publisher.flush()).is_err(), "it has a gap");
+    publisher.try_publish(b"after the gap").unwrap();
+    wait(publisher.flush()).unwrap();
 }

@@ -179,7 +179,7 @@ fn a_bad_topic_or_alignment_is_refused() {
 
     let broker = Cluster::new().start("a");
     assert!(matches!(broker.publisher::<Wide>("wide"), Err(Error::Alignment { align: 64, .. })));
-    assert!(matches!(broker.subscribe::<[u8]>("a..b"), Err(Error::Topic(_))));
+    assert!(matches!(broker.subscribe::<[u8]>("a..b"), Err(Error::Name(_))));
 }
 
 mod old {

@@ -45,7 +45,7 @@ fn a_topic_of_another_type_under_a_pattern_is_reported_and_its_publisher_unharme
 fn a_malformed_pattern_or_a_wildcard_in_a_published_topic_is_refused() {
     let broker = Cluster::new().start("a");
     for pattern in ["a.>.b", "a.b*", ""] {
-        assert!(matches!(broker.subscribe::<[u8]>(pattern), Err(Error::Topic(_))));
+        assert!(matches!(broker.subscribe::<[u8]>(pattern), Err(Error::Name(_))));
     }
     assert!(broker.publisher::<[u8]>("a.*").unwrap_err().to_string().contains("\"a.*\""));
 }

@@ -2,7 +2,7 @@
 
 use std::time::SystemTime;
 
-use fabricast::PublishError;
+use fabricast::{GapCause, PublishError, RecvError};
 
 use crate::*;
 
@@ -63,4 +63,51 @@ fn a_sample_has_a_timestamp_only_if_its_publisher_gives_them() {
             is_stamped.then_some(true)
         );
     }
+}
+
+fn unconsumed_on(waited: Result<(), PublishError>) -> Vec<fabricast::Name> {
+    match waited {
+        Err(PublishError::Unconsumed { nodes, .. }) => nodes,
+        other => panic!("{other:?}"),
+    }
+}
+
+#[test]
+fn a_message_that_was_missed_fails_each_wait_for_it_and_the_close() {
+    let cluster = Cluster::new();
+    let a = cluster.start("a");
+    let b = Broker::start(cluster.node("b").max_message_size(100).build().unwrap()).unwrap();
+    let mut subscriber = b.subscribe::<[u8]>("t").unwrap();
+    let mut publisher = a.publisher::<[u8]>("t").unwrap();
+    wait(publisher.wait_for_subscribers(1)).unwrap();
+    publisher.try_publish(&[0; 1000]).unwrap();
+    let missed = wait(subscriber.recv());
+    assert!(matches!(missed, Err(RecvError::Gap(gap)) if gap.cause == GapCause::TooLarge));
+    assert!(wait(publisher.flush()).is_err());
+    for _ in 0..2 {
+        assert_eq!(unconsumed_on(wait(publisher.wait_until_consumed(0, MINUTE))), ["b"]);
+    }
+    assert!(matches!(wait(publisher.close()), Err(PublishError::Undelivered { .. })));
+}
+
+#[test]
+fn a_subscriber_that_leaves_is_named_only_for_what_it_did_not_consume() {
+    let cluster = Cluster::new();
+    let [a, b, c, d] = ["a", "b", "c", "d"].map(|name| cluster.start(name));
+    let mut subscribers = [&a, &b, &c, &d].map(|it| it.subscribe::<u8>("t").unwrap());
+    let mut publisher = a.publisher::<u8>("t").unwrap();
+    wait(publisher.wait_for_subscribers(4)).unwrap();
+    (0..2).for_each(|number| publisher.try_publish(&number).unwrap());
+    for (subscriber, count) in subscribers.iter_mut().zip([1, 1, 1, 2]) {
+        (0..count).for_each(|_| drop(wait(subscriber.recv()).unwrap()));
+    }
+    wait(c.shutdown(MINUTE)).unwrap();
+    drop(subscribers);
+    wait_until(|| publisher.subscribers() == 0);
+
+    wait(publisher.wait_until_consumed(0, MINUTE)).unwrap();
+    assert_eq!(unconsumed_on(wait(publisher.wait_until_consumed(1, MINUTE))), ["a", "b", "c"]);
+    publisher.try_publish(&2).unwrap();
+    wait(publisher.wait_until_consumed(2, MINUTE)).unwrap();
+    wait(publisher.close()).unwrap();
 }

@@ -2,7 +2,8 @@
 
 use anyhow::{Result, bail, ensure};
 use clap::Args;
-use fabricast::{Config, IdReport, Observer, Section};
+use fabricast::report::{IdReport, host_ids};
+use fabricast::{Config, Observer, Section};
 
 use super::overview::NOBODY;
 use crate::output::{Format, or_dash, table};
@@ -19,7 +20,7 @@ pub struct Options {
 pub fn run(config: Config, Options { node, format }: &Options) -> Result<()> {
     let ids = match node {
         Some(name) => ask(&Observer::start(config)?, name)?,
-        None => fabricast::host_ids()?,
+        None => host_ids()?,
     };
     let text = || match node {
         Some(_) => listing(&ids, ["OWNER", "FOR", "RECOVERIES", "LAST ERROR"], of_broker),

@@ -4,8 +4,8 @@ use std::net::Ipv6Addr;
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
-use fabricast::notifications::trap::{ADMINISTRATION, answer_in, mad_of};
-use fabricast::notifications::umad::{Agent, Arrival};
+use fabricast_fabric::notifications::trap::{ADMINISTRATION, answer_in, mad_of};
+use fabricast_fabric::notifications::umad::{Agent, Arrival};
 
 /// Of the port `peer` in the test's subnet.
 const LID: [u8; 2] = [0, 4];

@@ -7,8 +7,8 @@ use std::net::Ipv4Addr;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
-use fabricast::notifications::{Notification, Trap, announce};
 use fabricast::{Broker, Config};
+use fabricast_fabric::notifications::{Notification, Trap, announce};
 use signal_hook::consts::{SIGUSR1, SIGUSR2};
 use signal_hook::iterator::Signals;
 

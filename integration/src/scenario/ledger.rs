@@ -104,9 +104,8 @@ impl Ledger {
             Err(other) => panic!("subscriber {subscriber}: {other}"),
         };
         // A node has at most one publisher of a topic in its life.
-        let is_it = |it: &PublisherRecord| {
-            origin.node == &*it.node && origin.topic == &*topic_name(it.topic)
-        };
+        let is_it =
+            |it: &PublisherRecord| origin.node == *it.node && origin.topic == *topic_name(it.topic);
         let number = self.publishers.iter().position(is_it).expect("a message from nobody");
         let (publisher, Wish { role, topic, .. }) =
             (&self.publishers[number], &self.subscribers[subscriber].wish);
@@ -187,8 +186,7 @@ impl Ledger {
     }
 
     pub fn undelivered(&mut self, publisher: usize, nodes: Vec<Name>) {
-        let has_gone =
-            |node: &Name| self.subscribers.iter().any(|it| it.gone && *node == &*it.node);
+        let has_gone = |node: &Name| self.subscribers.iter().any(|it| it.gone && *node == *it.node);
         assert!(
             self.may_evict || self.publishers[publisher].limits_holds || nodes.iter().all(has_gone),
             "{nodes:?} were evicted by a brief fault"
@@ -213,7 +211,7 @@ impl Ledger {
                     .readings
                     .get(&number)
                     .map_or(0, |it| it.first_gap.unwrap_or(it.next));
-                had < end && !publisher.named.iter().any(|node| *node == &*subscriber.node)
+                had < end && !publisher.named.iter().any(|node| *node == *subscriber.node)
             }
             Role::Queue(queue) => {
                 publisher.named.is_empty()

@@ -157,7 +157,7 @@ impl Scenario {
             let Some(broker) = self.nodes[host].broker.clone() else { continue };
             let ledger = self.stage.ledger.borrow();
             let is_taken =
-                ledger.publishers.iter().any(|it| *broker.name() == &*it.node && it.topic == topic);
+                ledger.publishers.iter().any(|it| *broker.name() == *it.node && it.topic == topic);
             let mut program = Program {
                 number: if kind == 0 { ledger.publishers.len() } else { ledger.subscribers.len() },
                 host: self.nodes[host].host.clone(),

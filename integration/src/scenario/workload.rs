@@ -180,8 +180,7 @@ impl Program {
 
     async fn wait_until_consumed(&mut self, publisher: &mut Publisher<[u8]>) {
         let (last, timeout) = (publisher.last_sequence().unwrap(), self.some_of(self.span));
-        let (start, consumed) =
-            (self.host.clock().now(), publisher.wait_until_consumed(last, timeout).await);
+        let consumed = publisher.wait_until_consumed(last, timeout).await;
         let mut ledger = self.stage.ledger.borrow_mut();
         match consumed {
             Ok(()) => assert_eq!(
@@ -190,15 +189,8 @@ impl Program {
                 "publisher {}",
                 self.number
             ),
-            Err(PublishError::Stragglers { nodes, .. })
-                if self.host.clock().now() - start < timeout =>
-            {
-                ledger.undelivered(self.number, nodes);
-            }
-            // Some may be named for the last time.
-            Err(PublishError::Stragglers { nodes, .. }) => {
-                ledger.publishers[self.number].named.extend(nodes)
-            }
+            Err(PublishError::Unconsumed { nodes, .. }) => ledger.undelivered(self.number, nodes),
+            Err(PublishError::Stragglers { .. }) => {}
             Err(other) => panic!("publisher {}: {other}", self.number),
         }
     }

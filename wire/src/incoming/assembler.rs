@@ -5,7 +5,7 @@ use std::ops::Range;
 use crate::frame::MAX_OFFSET;
 use crate::id::Position;
 use crate::record::{self, END, GAP, Header, JUMP};
-use crate::{Item, Memory, Payload};
+use crate::{GapCause, Item, Memory, Payload};
 
 /// A record of this size is long: its progress is told, and it is given up with its publisher.
 const LONG: usize = 1 << 20;
@@ -30,8 +30,8 @@ pub struct Assembler<M: Memory> {
 struct Partial<Buffer> {
     size: usize,
     mark: u64,
-    /// `None` for a record that cannot be delivered, and is skipped.
-    buffer: Option<Buffer>,
+    /// A record that cannot be delivered is skipped.
+    buffer: Result<Buffer, GapCause>,
 }
 
 impl<M: Memory> Assembler<M> {
@@ -150,12 +150,15 @@ impl<M: Memory> Assembler<M> {
         let marker = u128::from_le_bytes(*bytes.first_chunk()?);
         let (header, sequence) = (Header::read(bytes)?, (marker >> 64) as u64);
         match header {
-            Header { kind: END, .. } => self.ended = true,
+            Header { kind: END, .. } => {
+                self.ended = true;
+                deliver(Item::End, self.next.offset);
+            }
             Header { kind: JUMP | GAP, len: 8 } if sequence < MAX_OFFSET => {
                 self.next.offset += record::ALIGN as u64;
                 let missed = std::mem::replace(&mut self.next.sequence, sequence)..sequence;
                 if header.kind == GAP && !missed.is_empty() {
-                    deliver(Item::Gap(missed), self.next.offset);
+                    deliver(Item::Gap(missed, GapCause::Behind), self.next.offset);
                 }
             }
             _ => return None,
@@ -169,8 +172,10 @@ impl<M: Memory> Assembler<M> {
     fn start_part(&mut self, bytes: &[u8], memory: &mut M) -> usize {
         if let (None, Some(header)) = (&self.partial, Header::read(bytes)) {
             let size = header.size();
-            let buffer =
-                self.is_wanted(header).then(|| memory.allocate(record::START + size)).flatten();
+            let buffer = match self.is_wanted(header) {
+                true => memory.allocate(record::START + size).ok_or(GapCause::OutOfMemory),
+                false => Err(GapCause::TooLarge),
+            };
             self.partial = Some(Partial { size, mark: 0, buffer });
         }
         self.partial.as_ref().map_or(0, |partial| partial.size)
@@ -182,7 +187,7 @@ impl<M: Memory> Assembler<M> {
         let mark = *mark;
         let (size, have) = (*size, (self.received - self.next.offset) as usize);
         let taken = bytes.len().min(size - have);
-        if let Some(buffer) = buffer {
+        if let Ok(buffer) = buffer {
             buffer[record::START + have..][..taken].copy_from_slice(&bytes[..taken]);
         }
         self.received += taken as u64;
@@ -190,18 +195,19 @@ impl<M: Memory> Assembler<M> {
             let [have, size] = [have + taken, size].map(|it| it as u32);
             deliver(Item::Arriving { have, size }, self.next.offset);
         }
-        if have + taken == size {
-            let buffer = self.partial.take().and_then(|partial| partial.buffer);
+        if let Some(Partial { buffer, .. }) = self.partial.take_if(|_| have + taken == size) {
             let sequence = self.advance(size, 1);
-            if buffer.is_none() {
-                self.skipped = self.next.offset;
-            } else {
-                self.count(size, 1);
-            }
-            let item = buffer.map_or(Item::Gap(sequence..sequence + 1), |buffer| Item::Messages {
-                records: M::freeze(buffer, record::START..record::START + size),
-                first_sequence: sequence | mark,
-            });
+            let item = match buffer {
+                Ok(buffer) => {
+                    self.count(size, 1);
+                    let records = M::freeze(buffer, record::START..record::START + size);
+                    Item::Messages { records, first_sequence: sequence | mark }
+                }
+                Err(cause) => {
+                    self.skipped = self.next.offset;
+                    Item::Gap(sequence..sequence + 1, cause)
+                }
+            };
             deliver(item, self.next.offset);
         }
         taken

@@ -18,7 +18,8 @@ use crate::control::{Content, Status, Uptake};
 use crate::frame::{ACKNOWLEDGE, Data};
 use crate::id::Position;
 use crate::{
-    Item, Memory, Pacing, Payload, REPAIRED, Source, Stats, Subscribers, SubscriptionId, record,
+    GapCause, Item, Memory, Pacing, Payload, REPAIRED, Source, Stats, Subscribers, SubscriptionId,
+    record,
 };
 
 pub struct Incoming<M: Memory, S: Subscribers<M::Bytes>> {
@@ -193,13 +194,13 @@ impl<M: Memory, S: Subscribers<M::Bytes>> Incoming<M, S> {
         self.credit.resume_at(resume.offset, is_gap);
         self.owes_status = true;
         if is_gap {
-            self.skip_to(resume, to);
+            self.skip_to(resume, GapCause::Behind, to);
             self.assemble_early(memory, to);
         }
     }
 
-    fn skip_to(&mut self, resume: Position, to: &mut S) {
-        let item = Item::Gap(self.assembler.skip_to(resume));
+    fn skip_to(&mut self, resume: Position, cause: GapCause, to: &mut S) {
+        let item = Item::Gap(self.assembler.skip_to(resume), cause);
         to.deliver(
             &mut self.readers,
             item,
@@ -210,25 +211,30 @@ impl<M: Memory, S: Subscribers<M::Bytes>> Incoming<M, S> {
 
     /// The publisher closed there, and did not wait for this node.
     pub fn end_at(&mut self, end: Position, to: &mut S) {
-        if !self.has_ended()
-            && end.sequence > self.assembler.next.sequence
+        if std::mem::replace(&mut self.assembler.ended, true) {
+            return;
+        } else if end.sequence > self.assembler.next.sequence
             && end.offset > self.assembler.received
         {
-            self.skip_to(end, to);
+            self.skip_to(end, GapCause::Behind, to);
         }
-        self.assembler.ended = true;
+        self.tell(Item::End, to);
+    }
+
+    /// Of an item that takes no room in the stream.
+    fn tell(&mut self, item: Item<M::Bytes>, to: &mut S) {
+        let (through, window) = (self.assembler.next.offset, self.credit.window());
+        to.deliver(&mut self.readers, item, Pacing { through, report: false, window });
     }
 
     /// Tells subscribers, once, that the publisher went without closing.
     pub fn lose(&mut self, to: &mut S) {
         if !self.has_ended() && !std::mem::replace(&mut self.reported_lost, true) {
             if let Some(end) = self.assembler.end_of_long_record() {
-                self.skip_to(end, to);
+                self.skip_to(end, GapCause::Unfinished, to);
                 self.assembler.skipped = end.offset;
             }
-            let Position { offset: through, sequence } = self.assembler.next;
-            let pacing = Pacing { through, report: false, window: self.credit.window() };
-            to.deliver(&mut self.readers, Item::Lost { next_sequence: sequence }, pacing);
+            self.tell(Item::Lost { next_sequence: self.assembler.next.sequence }, to);
             // What waits for a hole would hold buffers for as long as the publisher stays away.
             self.early = Early::new();
         }

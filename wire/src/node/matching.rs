@@ -118,8 +118,23 @@ impl<M: Memory, S: Subscribers<M::Bytes>> Node<M, S> {
         let Some(interest) = self.directory.unsubscribe(node, id) else { return };
         self.sides.of_subscription(node, id).into_iter().for_each(|side| self.drop_side(side));
         for stream in self.directory.publishers(&interest.pattern) {
-            self.unmatch(stream, node, id);
+            self.left(stream, node, id, 0);
         }
+    }
+
+    /// A subscriber whose link was down could not say how much it took.
+    pub(super) fn left(&mut self, stream: StreamId, node: NodeId, id: SubscriptionId, taken: u64) {
+        let Some(Stream { outgoing, side: None, .. }) = self.stream(stream) else { return };
+        let end = outgoing.log.end().sequence;
+        let known = outgoing.member(node).and_then(|member| {
+            let owed = member.lossless().find(|it| it.subscription == id && it.confirmed)?;
+            Some(owed.start.sequence.max(member.taken).max(taken))
+        });
+        if let Some(taken) = known.filter(|taken| *taken < end) {
+            let name = self.mesh.name_of(node).clone();
+            self.outputs.push_back(Output::Departed { stream, node, name, taken });
+        }
+        self.unmatch(stream, node, id);
     }
 
     pub(super) fn unmatch(&mut self, stream: StreamId, node: NodeId, id: SubscriptionId) {
@@ -163,6 +178,12 @@ impl<M: Memory, S: Subscribers<M::Bytes>> Node<M, S> {
                 self.outputs.push_back(Output::Abandoned { stream, node, name, received, taken });
             }
         }
-        self.sweep_subscribers(node);
+        for id in self.directory.doubted(node) {
+            // It may yet come back, so it has not left.
+            let pattern = self.directory.interest(node, id).map(|it| it.pattern.clone());
+            let streams = pattern.map(|it| self.directory.publishers(&it)).unwrap_or_default();
+            streams.into_iter().for_each(|stream| self.unmatch(stream, node, id));
+            self.remove_subscriber(node, id);
+        }
     }
 }

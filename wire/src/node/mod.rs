@@ -32,7 +32,7 @@ use survey::Survey;
 pub use survey::Surveyed;
 
 use crate::bucket::Bucket;
-use crate::control::Control;
+use crate::control::{Content, Control};
 use crate::directory::Directory;
 use crate::frame::{DATAGRAM_HEADER, Data, DatagramHeader, cluster_hash};
 use crate::groups::{self, Groups};
@@ -243,8 +243,13 @@ impl<M: Memory, S: Subscribers<M::Bytes>> Node<M, S> {
 
     /// Says goodbye. Publishers that have not finished are lost to their subscribers.
     pub fn leave(&mut self) {
-        for source in self.sources.clone() {
-            self.give_back_share(source);
+        for (subscription, source) in self.readings.clone() {
+            // Its own publishers have yet to say whom they did not reach.
+            let is_live = |it: &mut Incoming<M, S>| matches!(it.content, Content::Live { .. });
+            if source.node != self.settings.node || !self.incoming.find(source).is_some_and(is_live)
+            {
+                self.stop_reading(subscription, source);
+            }
         }
         self.mesh.leave();
         self.act_on_notices();

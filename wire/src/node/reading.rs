@@ -181,20 +181,26 @@ impl<M: Memory, S: Subscribers<M::Bytes>> Node<M, S> {
         }
     }
 
-    /// If the stream is a queue member's share, the member takes no more, and says what it took.
-    pub(super) fn give_back_share(&mut self, source: Source) {
-        let Some(Incoming { content: Content::Share { .. }, readers, .. }) =
-            self.incoming.find(source)
-        else {
-            return;
-        };
-        S::revoke(readers);
-        match S::taken(readers) {
-            // A message to this node itself would come after the member had gone.
-            Some(taken) if source.node == self.settings.node => {
-                self.taken(source.node, source.stream, taken)
+    /// Tells the publisher how much a subscriber that is leaving took. A queue member takes no more.
+    pub(super) fn stop_reading(&mut self, subscription: SubscriptionId, source: Source) {
+        let Some(Incoming { content, readers, .. }) = self.incoming.find(source) else { return };
+        let stream = source.stream;
+        let last_word =
+            match content {
+                Content::Share { .. } => {
+                    S::revoke(readers);
+                    S::taken(readers).map(|taken| Control::Taken { stream, taken })
+                }
+                Content::Live { .. } => S::taken_by(readers, subscription)
+                    .map(|taken| Control::Left { stream, subscription, taken }),
+                Content::History { .. } => None,
+            };
+        match last_word {
+            // In the queue to this node itself, it would come after the subscriber had gone.
+            Some(word) if source.node == self.settings.node => {
+                _ = self.receive_control(source.node, word)
             }
-            Some(taken) => self.send(source.node, Control::Taken { stream: source.stream, taken }),
+            Some(word) => self.send(source.node, word),
             None => {}
         }
     }

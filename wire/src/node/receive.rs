@@ -187,7 +187,11 @@ impl<M: Memory, S: Subscribers<M::Bytes>> Node<M, S> {
     }
 
     #[inline(never)]
-    fn receive_control(&mut self, node: NodeId, control: Control) -> Result<(), Malformed> {
+    pub(super) fn receive_control(
+        &mut self,
+        node: NodeId,
+        control: Control,
+    ) -> Result<(), Malformed> {
         let source = |stream| Source { node, stream };
         match control {
             Control::Status(status) => self.status(node, &status),
@@ -197,6 +201,9 @@ impl<M: Memory, S: Subscribers<M::Bytes>> Node<M, S> {
             Control::AskTaken { stream, until } => self.asked_taken(source(stream), until),
             Control::Taken { stream, taken } => self.taken(node, stream, taken),
 
+            Control::Left { stream, subscription, taken } => {
+                self.left(stream, node, subscription, taken)
+            }
             Control::Exposed { stream, offset, at: from, is_repair } => {
                 let (link, piece) =
                     (self.mesh.link_to(node), Piece { stream, offset, is_last: false, is_repair });

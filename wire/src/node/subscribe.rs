@@ -17,7 +17,7 @@ impl<M: Memory, S: Subscribers<M::Bytes>> Node<M, S> {
         let (first, last) = sources_of(NodeId(0)..=NodeId(u64::MAX)).into_inner();
         let read = self.readings.extract_if((subscription, first)..=(subscription, last), |_| true);
         for (_, source) in read.collect::<Vec<_>>() {
-            self.give_back_share(source);
+            self.stop_reading(subscription, source);
             self.histories.remove(&(source, subscription));
             let Some(incoming) = self.incoming.find(source) else { continue };
             incoming.subscriptions.retain(|each| *each != subscription);
