@@ -2,9 +2,9 @@
 
 use std::collections::BTreeSet;
 
-use fabricast::report::{Actor, NodeType, QpType};
 use fabricast::Fault;
 use fabricast::report::IdReport;
+use fabricast::report::{Actor, NodeType, QpType};
 use fabricast_integration::lab::{Host, Kind, Lab, Process, wait_until};
 use fabricast_integration::on_both_back_ends;
 use serde_json::Value;

@@ -2,7 +2,7 @@
 //! while there is work, else asleep.
 
 use std::cell::Cell;
-use std::pin::Pin;
+use std::pin::{Pin, pin};
 use std::rc::Rc;
 use std::task::{self, Poll, ready};
 
@@ -40,6 +40,7 @@ impl DeviceActor {
 struct Pump {
     idle: Idle,
     last_busy: Time,
+    was_busy: bool,
 }
 
 impl ActorFuture<DeviceActor> for Pump {
@@ -52,12 +53,18 @@ impl ActorFuture<DeviceActor> for Pump {
         cx: &mut task::Context<'_>,
     ) -> Poll<()> {
         let engine = &actor.engine;
+        let was_busy = std::mem::replace(&mut self.was_busy, true);
         if self.idle.sleeps_after(engine.last_turn() - self.last_busy) {
             ready!(engine.poll_work(cx));
             self.last_busy = engine.last_turn();
         } else if let (true, now) = engine.turn() {
             self.last_busy = now;
         } else {
+            self.was_busy = false;
+            if was_busy {
+                // The future that the system blocks on is no task. It would wait for dozens of turns.
+                return pin!(tokio::task::yield_now()).poll(cx);
+            }
             self.idle.give_way();
         }
         cx.waker().wake_by_ref();
@@ -70,7 +77,7 @@ impl Actor for DeviceActor {
 
     fn started(&mut self, ctx: &mut Context<Self>) {
         let last_busy = self.engine.last_turn();
-        self.pump.map(|idle| ctx.spawn(Pump { idle, last_busy }));
+        self.pump.map(|idle| ctx.spawn(Pump { idle, last_busy, was_busy: false }));
     }
 }
 
