@@ -23,6 +23,8 @@ pub struct Reader {
     pub skips: bool,
     /// Whether each message must be claimed, converted or conflated.
     takes_singles: bool,
+    /// Whether it skips, and has yet to get its first item.
+    is_untried: bool,
     /// What lies before this is not for it.
     start: Position,
     /// What it misses now joins this.
@@ -52,6 +54,7 @@ impl Reader {
             feed,
             skips,
             takes_singles,
+            is_untried: skips,
             start,
             gap: None,
             excused_to: 0.into(),
@@ -77,6 +80,7 @@ impl Reader {
     /// The sequence from which runs can be pushed to its chute as they are, if they can.
     pub fn plain_from(&self) -> Option<u64> {
         let is_plain = !self.takes_singles
+            && !self.is_untried
             && !self.is_skipping()
             && !self.is_held(&self.subscription.borrow());
         is_plain.then_some(self.start.sequence)
@@ -116,6 +120,9 @@ impl Reader {
         let (consumed, start) = (self.consumed(), pacing.through - len);
         let is_behind =
             start > consumed + 2 * pacing.window && pace.is_none_or(|pace| consumed < pace);
+        let is_behind = is_behind
+            | (std::mem::take(&mut self.is_untried)
+                && self.subscription.borrow_mut().is_behind_on_ended_streams());
         let open = || OpenGap::new(self.feed.clone(), sequences, GapCause::Behind, pacing.through);
         let gap = (is_behind && !self.is_skipping()).then(open)?;
         Some(Post::Gap(self.gap.insert(gap).clone()))
@@ -143,6 +150,10 @@ impl Reader {
 
     pub fn deliver(&self, own: &mut Subscription, item: Item<Bytes>, pacing: Pacing) {
         let (feed, through) = (self.feed.clone(), pacing.through);
+        if self.skips && matches!(item, Item::End | Item::Lost { .. }) {
+            let receipt = own.note_end(&feed, through);
+            self.post(own, receipt);
+        }
         match part_from(self.start, item, through) {
             Some(Item::Messages { records, first_sequence }) => {
                 let run = Run { records, feed, first_sequence };

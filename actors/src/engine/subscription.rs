@@ -1,6 +1,6 @@
 //! What all streams of one subscriber share.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, VecDeque};
 use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
@@ -9,8 +9,8 @@ use fabricast_wire::{GapCause, Role, Source, Wish};
 
 use crate::handoff::{Chute, Feed, Latest, Manner, Notice, OpenGap, OpenLatest, Post, Run};
 
-/// What a subscriber may leave unread beyond its credit: while it catches up on history, and as the
-/// latest of each key.
+/// What a subscriber may leave unread beyond its credit: while it catches up on history, as the
+/// latest of each key, and, if it skips, of streams that have ended.
 pub const SET_ASIDE: u64 = 64 << 20;
 
 pub struct Subscription {
@@ -31,6 +31,25 @@ pub struct Aside {
     /// Of streams whose last post is such.
     pub latest: BTreeMap<Source, Arc<OpenLatest>>,
     latest_size: Arc<AtomicUsize>,
+    /// Oldest first.
+    leftovers: VecDeque<Leftover>,
+    leftovers_size: u64,
+}
+
+/// A stream that ended at `through`, with about so much unread.
+struct Leftover {
+    feed: Arc<Feed>,
+    through: u64,
+    size: u64,
+}
+
+impl Aside {
+    fn unread_leftovers(&mut self) -> u64 {
+        while let Some(read) = self.leftovers.pop_front_if(|it| it.feed.consumed() >= it.through) {
+            self.leftovers_size -= read.size;
+        }
+        self.leftovers_size
+    }
 }
 
 impl Subscription {
@@ -51,6 +70,20 @@ impl Subscription {
         let gap = (!missed.is_empty())
             .then(|| Post::Gap(OpenGap::new(feed, missed, GapCause::Behind, 0)));
         gap.into_iter().chain(live).chain(posts).for_each(|post| self.chute.push(post));
+    }
+
+    /// Credit bounds what is unread of each stream, but publishers may come and go for ever. Gives
+    /// what to post after the stream's last message.
+    pub fn note_end(&mut self, feed: &Arc<Feed>, through: u64) -> Post {
+        let (aside, size) =
+            (self.aside.get_or_insert_default(), through.saturating_sub(feed.consumed()));
+        aside.leftovers_size = aside.unread_leftovers() + size;
+        aside.leftovers.push_back(Leftover { feed: feed.clone(), through, size });
+        Post::Receipt(feed.clone(), through)
+    }
+
+    pub fn is_behind_on_ended_streams(&mut self) -> bool {
+        self.aside.as_mut().is_some_and(|it| it.unread_leftovers() > SET_ASIDE)
     }
 
     /// Whether these bytes can join the latest of each key.

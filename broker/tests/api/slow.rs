@@ -118,3 +118,23 @@ fn a_node_that_holds_a_publisher_back_too_long_is_overtaken_named_and_taken_back
     publisher.try_publish(b"after the gap").unwrap();
     wait(publisher.flush()).unwrap();
 }
+
+#[test]
+fn a_stalled_skipper_keeps_little_of_publishers_that_come_and_go() {
+    let broker = Cluster::new().start("a");
+    let mut stalled =
+        broker.subscribe_with::<[u8]>("t", SubscriberOptions::new().skipping()).unwrap();
+    let mut prompt = broker.subscribe::<[u8]>("t").unwrap();
+    let mut publish_once = || {
+        let mut publisher = broker.publisher::<[u8]>("t").unwrap();
+        publisher.try_publish(&vec![0; 1 << 20]).unwrap();
+        wait(prompt.recv()).unwrap();
+        wait(publisher.close()).unwrap();
+    };
+    (0..200).for_each(|_| publish_once());
+    let kept = (0..200).filter(|_| wait(stalled.recv()).is_ok()).count();
+    assert!((60..70).contains(&kept), "{kept}");
+    assert!(matches!(stalled.try_recv(), Ok(None)));
+    publish_once();
+    wait(stalled.recv()).unwrap();
+}
