@@ -114,9 +114,11 @@ impl Seeds {
         self.all.iter().any(|it| matches!(it.seed, Seed::Name(..)))
     }
 
+    /// In the order that they were given.
     pub fn addresses(&self) -> Vec<SocketAddr> {
         let all = self.all.iter().flat_map(|it| it.addresses.iter().copied());
-        BTreeSet::from_iter(all).into_iter().take(MAX_PEERS).collect()
+        let mut seen = BTreeSet::new();
+        all.filter(|address| seen.insert(*address)).take(MAX_PEERS).collect()
     }
 
     /// Each seed whose last lookup failed, with the reason.
