@@ -97,6 +97,8 @@ impl Host {
     /// One broker at a time may use it.
     #[doc(hidden)]
     pub fn fabric(&self) -> Rc<dyn Fabric> {
+        // A new channel has nothing of what was raised while no program ran.
+        self.state().events.clear();
         Rc::new(SimFabric { world: self.simulation.world.clone(), host: self.index })
     }
 
