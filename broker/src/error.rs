@@ -109,7 +109,7 @@ pub enum PublishError {
     Stragglers { topic: Topic, sequence: u64, nodes: Vec<Name> },
     /// A subscriber on each of these nodes left, was evicted, or had a gap.
     #[error(
-        "topic {topic}: not all through message {sequence} will ever be consumed on {}",
+        "topic {topic}: subscribers on {} are gone or had a gap, and may not have consumed all through message {sequence}",
         list(nodes)
     )]
     Unconsumed { topic: Topic, sequence: u64, nodes: Vec<Name> },

@@ -151,13 +151,13 @@ impl Reader {
     pub fn deliver(&self, own: &mut Subscription, item: Item<Bytes>, pacing: Pacing) {
         let (feed, through) = (self.feed.clone(), pacing.through);
         if self.skips && matches!(item, Item::End | Item::Lost { .. }) {
-            let receipt = own.note_end(&feed, through);
+            let receipt = own.note_end(&feed, through, through.saturating_sub(self.consumed()));
             self.post(own, receipt);
         }
         match part_from(self.start, item, through) {
             Some(Item::Messages { records, first_sequence }) => {
                 let run = Run { records, feed, first_sequence };
-                if self.feed.part != Part::History && own.can_conflate(run.records.len()) {
+                if self.feed.part != Part::History && own.manner.is_conflating {
                     self.conflate(own, &run, through);
                 } else {
                     self.deliver_run(own, run, pacing);
@@ -178,10 +178,14 @@ impl Reader {
     }
 
     fn conflate(&self, own: &mut Subscription, run: &Run, through: u64) {
-        self.excused_to.set(through);
         if let Some((post, open)) = own.conflate(run) {
             self.post(own, post);
             own.keep_open(self.feed.origin.source, open);
+        }
+        if own.has_room_for_latest() {
+            self.excused_to.set(through);
+        } else {
+            self.post(own, Post::Receipt(self.feed.clone(), through));
         }
     }
 
@@ -229,7 +233,9 @@ impl Drop for Reader {
             self.subscription.try_borrow_mut().as_deref_mut()
         {
             aside.used -= u64::from(self.borrowed.get());
-            aside.latest.remove(&self.feed.origin.source);
+            if self.feed.part != Part::History {
+                aside.latest.remove(&self.feed.origin.source);
+            }
         }
     }
 }

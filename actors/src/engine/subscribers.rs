@@ -14,7 +14,7 @@ use super::reader::Reader;
 use super::subscription::Subscription;
 use crate::handoff::{Chute, Manner, Notice, Post, Run};
 
-const SPILL_BLOCK: usize = 4 << 10;
+pub const SPILL_BLOCK: usize = 4 << 10;
 
 type Shared = Rc<RefCell<Subscription>>;
 

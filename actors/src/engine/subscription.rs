@@ -74,9 +74,9 @@ impl Subscription {
 
     /// Credit bounds what is unread of each stream, but publishers may come and go for ever. Gives
     /// what to post after the stream's last message.
-    pub fn note_end(&mut self, feed: &Arc<Feed>, through: u64) -> Post {
-        let (aside, size) =
-            (self.aside.get_or_insert_default(), through.saturating_sub(feed.consumed()));
+    pub fn note_end(&mut self, feed: &Arc<Feed>, through: u64, unread: u64) -> Post {
+        let aside = self.aside.get_or_insert_default();
+        let size = unread.next_multiple_of(super::subscribers::SPILL_BLOCK as u64);
         aside.leftovers_size = aside.unread_leftovers() + size;
         aside.leftovers.push_back(Leftover { feed: feed.clone(), through, size });
         Post::Receipt(feed.clone(), through)
@@ -86,10 +86,8 @@ impl Subscription {
         self.aside.as_mut().is_some_and(|it| it.unread_leftovers() > SET_ASIDE)
     }
 
-    /// Whether these bytes can join the latest of each key.
-    pub fn can_conflate(&self, len: usize) -> bool {
-        let waiting = self.aside.as_ref().map_or(0, |it| it.latest_size.load(Relaxed));
-        self.manner.is_conflating && (waiting + len) as u64 <= SET_ASIDE
+    pub fn has_room_for_latest(&self) -> bool {
+        self.aside.as_ref().is_none_or(|it| it.latest_size.load(Relaxed) as u64 <= SET_ASIDE)
     }
 
     /// If the subscriber has come to all before, it gives what to post, and what to pass to `keep_open`.

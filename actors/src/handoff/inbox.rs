@@ -142,7 +142,7 @@ impl Inbox {
     /// is `Stopped` if the message has gone back to its queue group.
     pub fn take_single(&mut self, mut notice: Box<Notice>) -> Result<Run, Box<Notice>> {
         if let Notice::Latest(latest) = &mut *notice {
-            let single = latest.take(&self.hub.pool);
+            let single = latest.take(&self.hub);
             self.rest = latest.has_more().then_some(notice);
             return single;
         }

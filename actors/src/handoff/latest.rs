@@ -4,11 +4,11 @@ use std::collections::HashMap;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, Mutex};
 
-use fabricast_fabric::memory::{Carver, Pool};
+use fabricast_fabric::memory::Carver;
 use fabricast_wire::record::{self, Label, START};
 use fabricast_wire::{GapCause, REPAIRED};
 
-use super::{Feed, Notice, Run, lock};
+use super::{Feed, Hub, Notice, Run, lock};
 
 const BLOCK: usize = 16 << 10;
 /// About what a key takes, beside its record.
@@ -84,15 +84,17 @@ impl Latest {
         !self.unread.is_empty()
     }
 
-    pub(super) fn take(&mut self, pool: &Pool) -> Result<Run, Box<Notice>> {
+    pub(super) fn take(&mut self, hub: &Hub) -> Result<Run, Box<Notice>> {
         if let Some(open) = self.open.take() {
             self.unread = open.close();
         }
         let Value { sequence, record } = self.unread.pop().ok_or(Notice::Stopped)?;
         let place = START..START + record.len();
-        let block = || pool.heap(place.end.next_multiple_of(record::ALIGN).max(BLOCK));
+        let block = || hub.pool.heap(place.end.next_multiple_of(record::ALIGN).max(BLOCK));
         let mut buffer = self.carver.cut(place.end, block).ok_or_else(|| {
             let (origin, first) = (self.feed.origin.clone(), sequence & !REPAIRED);
+            self.feed.note_taken(first + 1);
+            hub.count_gap(1);
             Notice::Gap { origin, sequences: first..first + 1, cause: GapCause::OutOfMemory }
         })?;
         buffer[place.clone()].copy_from_slice(&record);

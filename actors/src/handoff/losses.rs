@@ -36,10 +36,11 @@ impl Losses {
     pub fn add_final(&mut self, node: NodeId, name: Name, from: u64) {
         let finals = |losses: &[Loss]| losses.iter().filter(|it| it.is_final).count();
         if finals(&self.0) >= MAX_FINAL {
-            self.0.retain(|it| it.told_at.is_none());
+            self.0.retain(|it| !it.is_final || it.told_at.is_none());
         }
-        let is_covered = self.0.iter().any(|it| it.is_final && it.from <= from);
-        if finals(&self.0) < MAX_FINAL || !is_covered {
+        let is_full = finals(&self.0) >= MAX_FINAL;
+        let covers = |it: &Loss| it.is_final && it.told_at.is_none() && it.from <= from;
+        if !self.0.iter().any(|it| covers(it) && (is_full || it.node == node)) {
             self.0.push(Loss { node, name, from, is_final: true, told_at: None });
         }
     }

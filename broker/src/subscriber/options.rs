@@ -57,7 +57,7 @@ impl<T: Message + ?Sized> SubscriberOptions<T> {
     }
 
     /// While it is busy, each message replaces any unread one with the same key and publisher. So it
-    /// always comes to every key's latest value, and however slowly it reads, no publisher waits.
+    /// always comes to every key's latest value, and however slowly it reads, `publish` does not wait.
     ///
     /// What is replaced makes no gap. Publishers still wait for its node, unless it also skips.
     pub fn latest_per_key(mut self) -> Self {

@@ -239,3 +239,21 @@ fn a_subscriber_or_responder_that_was_just_made_on_the_same_broker_counts() {
             .run_until(SECOND, || requester.try_gather(&1, SECOND).unwrap().is_some())
     );
 }
+
+#[test]
+fn a_node_that_returns_from_its_eviction_is_still_waited_for_to_consume() {
+    let mut cluster = Cluster::start(1, 2, &Nic::default());
+    cluster.publish(10);
+    cluster.simulation.run_for(SECOND);
+    cluster.hosts[1].set_frozen(true);
+    cluster.simulation.run_for(15 * SECOND);
+    assert_eq!(cluster.publisher.subscribers(), 0);
+    cluster.hosts[1].set_frozen(false);
+    cluster.wait_for_multicast();
+    let simulation = cluster.simulation.clone();
+    assert!(
+        !simulation.run_until(SECOND, || cluster.publisher.try_wait_until_consumed(0).unwrap())
+    );
+    cluster.receive();
+    assert!(simulation.run_until(SECOND, || cluster.publisher.try_wait_until_consumed(0).unwrap()));
+}

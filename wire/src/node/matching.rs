@@ -128,7 +128,7 @@ impl<M: Memory, S: Subscribers<M::Bytes>> Node<M, S> {
         let end = outgoing.log.end().sequence;
         let known = outgoing.member(node).and_then(|member| {
             let owed = member.lossless().find(|it| it.subscription == id && it.confirmed)?;
-            Some(owed.start.sequence.max(member.taken).max(taken))
+            Some(member.owed(owed).sequence.max(member.taken).max(taken))
         });
         if let Some(taken) = known.filter(|taken| *taken < end) {
             let name = self.mesh.name_of(node).clone();

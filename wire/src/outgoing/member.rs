@@ -35,6 +35,8 @@ pub struct Member {
     /// While it is overtaken: the offset from which it is waited for again, once it is.
     pub overtaken_until: Option<u64>,
     pub may_hold: bool,
+    /// It is back after an eviction, so its subscribers began before their present matches.
+    pub has_returned: bool,
     /// Whether it has been told `Lapsed` on its present link, and has not answered.
     pub is_lapsed: bool,
     /// `None` until the node accepts the stream on its present link.
@@ -89,6 +91,7 @@ impl Member {
             owed_from,
             overtaken_until: Default::default(),
             may_hold,
+            has_returned: false,
             is_lapsed: Default::default(),
             service: Default::default(),
         }
@@ -102,14 +105,23 @@ impl Member {
         self.matches.iter().all(|each| each.is_tap)
     }
 
+    /// From where a match is owed the stream.
+    pub fn owed(&self, each: &Match) -> Position {
+        if self.has_returned { Position::default() } else { each.start }
+    }
+
     /// The first sequence that it is not known to have consumed.
     pub fn untaken(&self) -> u64 {
-        self.lossless().map(|each| each.start.sequence).min().unwrap_or(u64::MAX).max(self.taken)
+        self.lossless()
+            .map(|each| self.owed(each).sequence)
+            .min()
+            .unwrap_or(u64::MAX)
+            .max(self.taken)
     }
 
     /// Follows any change of its matches.
     pub fn review(&mut self) {
-        let start = self.lossless().map(|each| each.start.offset).min();
+        let start = self.lossless().map(|each| self.owed(each).offset).min();
         self.overtaken_until = start.and(self.overtaken_until);
         self.owed_from = start.unwrap_or(u64::MAX).max(self.overtaken_until.unwrap_or_default());
     }

@@ -72,7 +72,12 @@ impl<B: Payload> Outgoing<B> {
         let (held, end) = (self.log.start(), self.log.end().offset);
         let index = self.index_of(node).filter(|_| status.received <= end)?;
         let member = &mut self.members[index];
+        let is_stranger = member.matches.iter().all(|each| !each.confirmed);
         member.matches.iter_mut().find(|each| each.subscription == *subscription)?.confirmed = true;
+        if is_stranger && *uptake == Uptake::Resumed {
+            member.has_returned = true;
+            member.review();
+        }
         if member.service.is_some() {
             return None;
         }
