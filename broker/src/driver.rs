@@ -16,7 +16,10 @@ use crate::{Config, Error, Idle};
 /// How often a driver that does not sleep lets the actors handle control work. On a slow processor
 /// it is less often, so that they take a hundredth of the time.
 const CONTROL_INTERVAL: Duration = Duration::from_millis(1);
-const LONGEST_CONTROL_INTERVAL: Duration = Duration::from_millis(25);
+const LONGEST_CONTROL_INTERVAL: Duration = Duration::from_millis(10);
+/// Control work that is due waits this long for the first idle turn after a busy one. That follows
+/// a send, and no answer can have come yet.
+const LONGEST_WAIT_FOR_A_LULL: Duration = Duration::from_micros(250);
 
 /// Runs an [inline](crate::Broker::inline) broker on the caller's thread. Dropping it shuts the
 /// broker down.
@@ -39,9 +42,6 @@ pub struct Driver {
     idle: Idle,
     patience: Patience,
     control_at: Time,
-    /// Control work that is due waits so long for the first idle turn after a busy one. That follows
-    /// a send, and no answer can have come yet.
-    wait_for_a_lull: Duration,
     /// Of the last turn, while control work is due.
     was_busy: bool,
     actors: LocalSet,
@@ -65,7 +65,6 @@ impl Driver {
             idle,
             patience: Patience::Idle(config.shutdown_timeout),
             control_at,
-            wait_for_a_lull: Duration::ZERO,
             was_busy: false,
             actors,
             runtime,
@@ -86,7 +85,7 @@ impl Driver {
     #[cold]
     fn run_actors_in_a_lull(&mut self, busy: bool, now: Time) {
         let is_lull = std::mem::replace(&mut self.was_busy, busy) && !busy;
-        if !is_lull && now - self.control_at < self.wait_for_a_lull {
+        if !is_lull && now - self.control_at < LONGEST_WAIT_FOR_A_LULL {
             return;
         }
         let start = Instant::now();
@@ -94,7 +93,6 @@ impl Driver {
         self.actors.block_on(&self.runtime, futures_lite::future::yield_now());
         let interval = (start.elapsed() * 100).clamp(CONTROL_INTERVAL, LONGEST_CONTROL_INTERVAL);
         (self.control_at, self.was_busy) = (now + interval, false);
-        self.wait_for_a_lull = interval / 4;
     }
 
     /// Runs the broker until the future is done. With no work, it does what `idle` says.
