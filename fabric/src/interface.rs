@@ -20,6 +20,10 @@ pub trait Fabric {
     fn multicast_port(&self) -> Option<u16> {
         None
     }
+    /// Whether it knows the memberships of a group of one.
+    fn has_unicast(&self) -> bool {
+        false
+    }
 
     /// Opens the device that has the address now, and registers the pool with it.
     fn open(&self, token: Token, pool: &Pool) -> Result<Rc<dyn Device>>;

@@ -75,6 +75,10 @@ impl Fabric for Wrapper {
         self.inner.multicast_port()
     }
 
+    fn has_unicast(&self) -> bool {
+        self.inner.has_unicast()
+    }
+
     fn lockable(&self) -> Option<usize> {
         self.inner.lockable()
     }

@@ -131,12 +131,17 @@ fn a_dashboard_comes_to_the_latest_and_one_that_leaves_is_named(a: &Broker, b: &
 /// It runs on sockets, or on whatever the `FABRICAST_*` variables say.
 #[test]
 fn typed_messages_use_every_feature() {
-    for (routing, route) in [(Routing::Link, Route::Link), (Routing::Multicast, Route::Multicast)] {
+    for routing in [Routing::Link, Routing::Multicast, Routing::Unicast] {
         let config =
             Config::builder().environment().cluster(format!("messaging-{}", std::process::id()));
         let config = config.route(routing).pool_size(2 << 20).repair_rate(100 << 20);
         let [a, b] = ["a", "b"]
             .map(|name| Broker::start(config.clone().name(name).build().unwrap()).unwrap());
+        let route = match routing {
+            Routing::Multicast => Route::Multicast,
+            Routing::Unicast if a.fabric() == "socket" => Route::Unicast,
+            _ => Route::Link,
+        };
         let upgrade =
             |old: &rkyv::Archived<u64>| Quote { number: old.to_native(), filler: Vec::new() };
 

@@ -11,6 +11,7 @@ use zerocopy::IntoBytes;
 use crate::frame::{FRAME_HEADER, FrameHeader, MAX_OFFSET, Malformed, is_offset};
 use crate::id::Position;
 use crate::record::ALIGN;
+use crate::unicast::is_group_of_one;
 use crate::{
     Interest, MAX_OLDER_TYPES, Name, NodeId, RemoteBytes, StreamId, SubscriptionId, Topic, TypeTag,
 };
@@ -251,7 +252,7 @@ impl Control {
             Self::Exposed { offset, at, .. } => {
                 is_offset(*offset) && at.len > 0 && is_offset(at.len.into())
             }
-            Self::Path { group, .. } => group.is_multicast(),
+            Self::Path { group, .. } => group.is_multicast() || is_group_of_one(*group),
             _ => true,
         }
     }

@@ -31,7 +31,8 @@ pub enum Event {
     Mismatch(Mismatch),
     /// A node held a publisher here back for its `max_hold`, and is not waited for until it catches up.
     Overtaken { node: Name, topic: Topic },
-    /// A node is now sent this node's topics on `group` by another route.
+    /// A node is now sent this node's topics on `group` by another route. A group in 0.0.0.0/8
+    /// stands for unicast to that node.
     RouteChanged { node: Name, group: Ipv4Addr, route: Route },
     /// Something broke. The broker is mending it, and no message is lost meanwhile.
     Fault { resource: Resource, cause: Fault },
@@ -49,7 +50,7 @@ impl Event {
             Self::PeerJoined { .. }
                 | Self::PeerLeft { .. }
                 | Self::KeysChanged { .. }
-                | Self::RouteChanged { route: Route::Multicast, .. }
+                | Self::RouteChanged { route: Route::Multicast | Route::Unicast, .. }
         )
     }
 }
@@ -75,6 +76,12 @@ impl fmt::Display for Event {
             }
             Self::RouteChanged { node, group, route: Route::Multicast } => {
                 write!(f, "{node} hears group {group} and is served by multicast")
+            }
+            Self::RouteChanged { node, route: Route::Unicast, .. } => {
+                write!(f, "{node} is served by unicast")
+            }
+            Self::RouteChanged { node, group, .. } if !group.is_multicast() => {
+                write!(f, "{node} hears no unicast on its UDP port and is served by link")
             }
             Self::RouteChanged { node, group, route: Route::Link } => {
                 write!(f, "{node} does not hear group {group} and is served by link")
@@ -124,6 +131,14 @@ pub enum Route {
     Link,
     /// One copy for all, with repairs by link.
     Multicast,
+    /// Its own copy in UDP datagrams, with repairs by link.
+    Unicast,
+}
+
+impl Route {
+    pub(crate) fn through(group: Ipv4Addr) -> Self {
+        if group.is_multicast() { Self::Multicast } else { Self::Unicast }
+    }
 }
 
 /// What can fail.
@@ -145,6 +160,7 @@ impl fmt::Display for Resource {
         match self {
             Self::Device => f.write_str("the device"),
             Self::Multicast => f.write_str("multicast"),
+            Self::Group(group) if !group.is_multicast() => f.write_str("a UDP socket for unicast"),
             Self::Group(group) => write!(f, "group {group}"),
             Self::Link(node) => write!(f, "the link to {node}"),
         }

@@ -20,6 +20,7 @@ const LATER_COMPLAINTS: Duration = Duration::from_secs(8);
 #[derive(Debug)]
 pub enum Notice {
     Order(Order),
+    Join(Ipv4Addr, Option<Membership>),
     Send(NodeId, Control),
     /// An answer will show that the peer is alive, and has had time to hear the beacons.
     Ping(NodeId),
@@ -178,7 +179,7 @@ impl Groups {
             (true, true) => None,
         };
         if std::mem::replace(&mut group.membership, membership) != membership {
-            self.notices.push_back(Notice::Order(Order::Join { group: address, membership }));
+            self.notices.push_back(Notice::Join(address, membership));
         }
         if membership.is_none() {
             self.groups.remove(&address);
@@ -188,7 +189,8 @@ impl Groups {
     /// A publisher's node says what it wants of this one.
     pub fn asked(&mut self, host: NodeId, address: Ipv4Addr, state: PathState, now: Time) {
         let others = self.groups.iter().filter(|(at, it)| **at != address && !it.hosts.is_empty());
-        let has_room = others.count() < MAX_GROUPS.into();
+        let alike = others.filter(|(at, _)| at.is_multicast() == address.is_multicast());
+        let has_room = alike.count() < MAX_GROUPS.into();
         let group = self.groups.entry(address).or_insert_with(Group::new);
         match state {
             PathState::Unwanted => drop(group.hosts.remove(&host)),
@@ -223,7 +225,7 @@ impl Groups {
             }
             _ => {
                 path.set(Hearing::Proven { capacity, doubt: None }, &mut self.notices);
-                self.notices.extend(path.report(node, address, Route::Multicast));
+                self.notices.extend(path.report(node, address, Route::through(address)));
             }
         }
     }

@@ -90,6 +90,10 @@ pub enum Membership {
     /// May still receive, where the fabric has only full members.
     SendOnly,
     Full,
+    /// Of a group of one, which is the node at this address.
+    SendTo(SocketAddr),
+    /// Of this node's own group of one.
+    ListenAt(SocketAddr),
 }
 
 /// One publisher. No two have the same origin, even on one node and topic.

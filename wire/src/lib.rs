@@ -30,6 +30,7 @@ mod settings;
 mod table;
 mod terms;
 mod time;
+mod unicast;
 
 pub use backoff::Backoff;
 pub use event::{Audience, Event, Fault, Mismatch, Resource, Route};

@@ -10,7 +10,7 @@ pub const MAX_PEERS: usize = 1024;
 /// Groups for topics. With discovery that is within the 20 that Linux allows a socket.
 pub const MAX_GROUPS: u8 = 19;
 
-/// When a stream uses multicast. A subscriber that cannot hear the group is always served by link.
+/// When a stream uses multicast. A subscriber that does not hear its datagrams is always served by link.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, strum::Display, strum::EnumString)]
 #[strum(serialize_all = "lowercase")]
 #[non_exhaustive]
@@ -22,6 +22,9 @@ pub enum Routing {
     Multicast,
     /// Never.
     Link,
+    /// Like `Auto`, but a single other node is sent UDP datagrams of its own. That is quicker than
+    /// TCP for lone messages and after a loss, and slower for bulk. On RDMA it is `Auto`.
+    Unicast,
 }
 
 #[derive(Clone, Debug)]

@@ -221,7 +221,10 @@ impl Config {
             pinned_groups: self.pinned_groups.clone(),
             multicast_port: fabric.multicast_port().unwrap_or(0),
             connect_timeout: self.connect_timeout,
-            routing: self.route,
+            routing: match self.route {
+                Routing::Unicast if !fabric.has_unicast() => Routing::Auto,
+                route => route,
+            },
             peer_timeout: self.peer_timeout,
             max_message: self.max_message_size,
             max_history: self.max_history_size,

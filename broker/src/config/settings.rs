@@ -59,7 +59,7 @@ rules! {
         => shown(it.key_file.as_ref().map(|path| path.display()));
     "trusted_network": it.trusted_network = choice(text, [true, false])?
         => word(it.trusted_network);
-    "route": it.route = choice(text, [Routing::Auto, Routing::Multicast, Routing::Link])?
+    "route": it.route = choice(text, [Routing::Auto, Routing::Multicast, Routing::Link, Routing::Unicast])?
         => word(it.route);
     "topic_groups": it.topic_groups = number(text, 1..=MAX_GROUPS)? => word(it.topic_groups);
     "multicast_group": it.multicast_group = addresses::group(text, it.topic_groups + 1)?

@@ -33,13 +33,14 @@ macro_rules! readings {
     };
 }
 
-fn readings(stats: &Stats, health: &Health) -> [Reading; 21] {
+fn readings(stats: &Stats, health: &Health) -> [Reading; 22] {
     readings! {
         "published_messages_total" = stats.messages_published, "Messages published here";
         "published_bytes_total" = stats.bytes_published, "Bytes of the records published here";
         "received_messages_total" = stats.messages_received, "Messages received, once each";
         "received_bytes_total" = stats.bytes_received, "Bytes of the records received";
         "multicast_sent_bytes_total" = stats.bytes_sent_by_multicast, "Bytes sent to groups";
+        "unicast_sent_bytes_total" = stats.bytes_sent_by_unicast, "Bytes sent by UDP to single nodes";
         "link_sent_bytes_total" = stats.bytes_sent_by_link, "Bytes sent by link, without repairs";
         "repair_sent_bytes_total" = stats.bytes_sent_as_repair, "Bytes sent as repairs or history";
         "repair_requests_total" = stats.repairs_asked, "Holes that this node asked to have repaired";

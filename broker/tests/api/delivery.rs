@@ -1,7 +1,7 @@
-use std::net::Ipv4Addr;
+use std::net::{Ipv4Addr, UdpSocket};
 use std::thread;
 
-use fabricast::{PublishError, RecvError, Route};
+use fabricast::{PublishError, RecvError, Route, Subscriber};
 use futures_lite::StreamExt;
 use socket2::{Domain, Socket, Type};
 
@@ -15,14 +15,13 @@ fn pattern(len: usize) -> Vec<u8> {
 fn messages_from_nothing_to_16_mib_arrive_whole_by_each_route() {
     let edges = [1400, 16_384, 65_440, 262_128].into_iter().flat_map(|edge| edge - 40..edge + 72);
     let sizes: Vec<usize> = (0..70).chain(edges.step_by(8)).chain([1 << 20, 16 << 20, 0]).collect();
-    for route in ["link", "multicast"] {
-        let cluster = Cluster::new().with("route", route);
+    for route in [Route::Link, Route::Multicast, Route::Unicast] {
+        let cluster = Cluster::new().with("route", &route.to_string());
         let [a, b] = ["a", "b"].map(|name| cluster.start(name));
         let subscribers = [&a, &b, &b].map(|broker| broker.subscribe::<[u8]>("sizes").unwrap());
         let mut publisher = a.publisher::<[u8]>("sizes").unwrap();
         wait(publisher.wait_for_subscribers(3)).unwrap();
-        let wanted = if route == "link" { Route::Link } else { Route::Multicast };
-        wait_until(|| publisher.audience().iter().any(|it| it.node == "b" && it.route == wanted));
+        wait_until(|| publisher.audience().iter().any(|it| it.node == "b" && it.route == route));
 
         thread::scope(|scope| {
             for mut subscriber in subscribers {
@@ -39,8 +38,56 @@ fn messages_from_nothing_to_16_mib_arrive_whole_by_each_route() {
         });
         wait(publisher.close()).unwrap();
         a.shutdown_blocking(MINUTE).unwrap();
-        assert_eq!(a.stats().bytes_sent_by_multicast > 16 << 20, route == "multicast");
+        assert_eq!(a.stats().bytes_sent_by_multicast > 16 << 20, route == Route::Multicast);
+        assert_eq!(a.stats().bytes_sent_by_unicast > 16 << 20, route == Route::Unicast);
     }
+}
+
+#[test]
+fn unicast_follows_the_one_node_that_is_waited_for() {
+    let cluster = Cluster::new().with("route", "unicast");
+    let [a, b, c] = ["a", "b", "c"].map(|name| cluster.start(name));
+    let mut publisher = a.publisher::<[u8]>("ticks").unwrap();
+    let mut expect = |wanted: &[(&str, Route)], readers: &mut [&mut Subscriber<[u8]>]| {
+        wait_until(|| {
+            let audience = publisher.audience();
+            let has = |&(node, route): &(&str, Route)| {
+                audience.iter().any(|it| it.node == node && it.route == route && it.subscribers > 0)
+            };
+            audience.len() == wanted.len() && wanted.iter().all(has)
+        });
+        wait(publisher.publish(&pattern(wanted.len()))).unwrap();
+        for reader in readers {
+            assert_eq!(*wait(reader.recv()).unwrap(), pattern(wanted.len()));
+        }
+    };
+    let mut on_b = b.subscribe("ticks").unwrap();
+    expect(&[("b", Route::Unicast)], &mut [&mut on_b]);
+    let mut skipper = c.subscribe_with("ticks", SubscriberOptions::new().skipping()).unwrap();
+    expect(&[("b", Route::Unicast), ("c", Route::Link)], &mut [&mut on_b, &mut skipper]);
+    let mut on_c = c.subscribe("ticks").unwrap();
+    expect(&[("b", Route::Multicast), ("c", Route::Multicast)], &mut [&mut on_b, &mut on_c]);
+    drop(on_b);
+    expect(&[("c", Route::Unicast)], &mut [&mut on_c]);
+}
+
+#[test]
+fn a_node_whose_udp_port_is_taken_says_so_and_is_served_by_link_meanwhile() {
+    let cluster = Cluster::new().with("route", "unicast");
+    let a = cluster.start("a");
+    let (b, squatter) = std::iter::repeat_with(|| cluster.start("b"))
+        .find_map(|b| UdpSocket::bind(b.address()?).ok().map(|squatter| (b, squatter)))
+        .unwrap();
+    let (mut events, mut subscriber) = (b.events(), b.subscribe::<[u8]>("ticks").unwrap());
+    let mut publisher = a.publisher::<[u8]>("ticks").unwrap();
+    wait_for_event(&mut events, |it| it.to_string().contains("UDP socket for unicast failed"));
+    wait(publisher.wait_for_subscribers(1)).unwrap();
+    wait(publisher.publish(b"one")).unwrap();
+    assert_eq!(&*wait(subscriber.recv()).unwrap(), b"one");
+    assert_eq!(publisher.audience()[0].route, Route::Link);
+
+    drop(squatter);
+    wait_until(|| publisher.audience()[0].route == Route::Unicast);
 }
 
 #[test]

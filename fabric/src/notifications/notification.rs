@@ -164,6 +164,9 @@ impl fmt::Display for RouteChange {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let fate = |is_present: &bool| if *is_present { "added" } else { "removed" };
         match self {
+            Self::Node { broker, node, group, route } if !group.is_multicast() => {
+                write!(f, "{broker} serves {node} by {route}")
+            }
             Self::Node { broker, node, group, route } => {
                 write!(f, "{broker} serves {node} by {route} on group {group}")
             }

@@ -106,6 +106,10 @@ impl Fabric for SealedFabric {
         self.inner.multicast_port()
     }
 
+    fn has_unicast(&self) -> bool {
+        self.inner.has_unicast()
+    }
+
     fn lockable(&self) -> Option<usize> {
         self.inner.lockable()
     }

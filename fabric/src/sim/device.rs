@@ -86,6 +86,10 @@ impl Fabric for SimFabric {
         "sim"
     }
 
+    fn has_unicast(&self) -> bool {
+        true
+    }
+
     fn lockable(&self) -> Option<usize> {
         Some(self.world.borrow().hosts[self.host].nic.lockable)
     }

@@ -145,8 +145,10 @@ impl World {
 
 impl DatagramState {
     fn hears(&self, group: Ipv4Addr) -> bool {
-        let is_attached =
-            |join: &Join| join.state == JoinState::Working && join.membership == Membership::Full;
+        let is_attached = |join: &Join| {
+            join.state == JoinState::Working
+                && matches!(join.membership, Membership::Full | Membership::ListenAt(_))
+        };
         !self.queue.failed && self.joins.get(&group).is_some_and(is_attached)
     }
 }

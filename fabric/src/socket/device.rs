@@ -7,6 +7,7 @@ use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::rc::{Rc, Weak};
 use std::task::{Context, Poll};
 
+use arrayvec::ArrayVec;
 use rustc_hash::FxHashMap;
 use rustix::event::{Timespec, epoll};
 use socket2::SockRef;
@@ -28,9 +29,9 @@ const EVENTS_PER_POLL: usize = 32;
 
 /// A socket in the set.
 pub trait Endpoint {
-    /// Whether it carries datagrams. Those are read last, so that a packet on a link never
-    /// overtakes a datagram that arrived before it.
-    fn is_multicast(&self) -> bool;
+    /// Those are read last, so that a packet on a link never overtakes a datagram that arrived
+    /// before it.
+    fn has_datagrams(&self) -> bool;
     /// With `on_chance`, nothing has said that there is anything to read.
     fn receive(&self, completions: &mut Vec<Completion>, on_chance: bool) -> Backlog;
     fn resume_sending(&self);
@@ -90,7 +91,15 @@ impl Sockets {
         Ok(epoll::modify(self.epoll.get_ref(), fd, epoll::EventData::new_u64(token.0), flags)?)
     }
 
+    /// For a further socket of an endpoint, which only sends.
+    pub fn watch_once_for_room(&self, token: Token, fd: BorrowedFd<'_>) -> std::io::Result<()> {
+        // It is still in the set if it has been full before.
+        let _ = epoll::delete(self.epoll.get_ref(), fd);
+        self.add(token, fd, epoll::EventFlags::OUT | epoll::EventFlags::ONESHOT)
+    }
+
     pub fn forget(&self, token: Token, fd: impl AsFd) {
+        self.outsider.update(|outsider| outsider.filter(|it| *it != token));
         if self.endpoints.borrow_mut().remove(&token).is_some() {
             // It fails only for a socket that is already out of the set.
             let _ = epoll::delete(self.epoll.get_ref(), fd);
@@ -163,7 +172,7 @@ impl SocketDevice {
         if !self.favourite.observe(ready) {
             self.sockets.put_back();
         }
-        let mut multicast = None;
+        let mut last = ArrayVec::<_, { EVENTS_PER_POLL + 1 }>::new();
         for (token, flags) in
             ready.iter().map(|it| (Token(it.data.u64()), it.flags)).chain(outsider)
         {
@@ -171,14 +180,14 @@ impl SocketDevice {
             if flags.contains(epoll::EventFlags::OUT) {
                 endpoint.resume_sending();
             }
-            if endpoint.is_multicast() {
-                multicast = Some(endpoint);
+            if endpoint.has_datagrams() {
+                last.push(endpoint);
             } else if flags != epoll::EventFlags::OUT {
                 endpoint.receive(completions, false);
             }
         }
-        let more = multicast.is_some_and(|it| it.receive(completions, false) == Backlog::Some);
-        more || ready.len() == EVENTS_PER_POLL
+        let backlogged = last.iter().filter(|it| it.receive(completions, false) == Backlog::Some);
+        backlogged.count() > 0 || ready.len() == EVENTS_PER_POLL
     }
 
     fn read_favourite(&self, completions: &mut Vec<Completion>) -> Option<Backlog> {

@@ -107,7 +107,7 @@ impl Link for TcpLink {
 }
 
 impl Endpoint for TcpLink {
-    fn is_multicast(&self) -> bool {
+    fn has_datagrams(&self) -> bool {
         false
     }
 

@@ -1,16 +1,18 @@
-//! The `socket` back end: UDP multicast for datagrams, TCP for links.
+//! The `socket` back end: UDP for datagrams, TCP for links.
 
 #[allow(unsafe_code)]
 mod batch;
 mod device;
 mod favourite;
 mod handshake;
+mod inlet;
 mod link;
 mod multicast;
 pub(crate) mod packets;
 mod progress;
 pub(crate) mod trains;
 mod udp;
+mod unicast;
 
 use std::cell::RefCell;
 use std::net::IpAddr;
@@ -51,6 +53,10 @@ impl Fabric for SocketFabric {
 
     fn multicast_port(&self) -> Option<u16> {
         Some(self.tuning.multicast_port)
+    }
+
+    fn has_unicast(&self) -> bool {
+        true
     }
 
     fn lockable(&self) -> Option<usize> {

@@ -1,4 +1,4 @@
-//! All groups on one UDP socket.
+//! All groups on one UDP socket, save that each group of one has its own.
 
 use std::cell::{Cell, RefCell};
 use std::collections::VecDeque;
@@ -7,31 +7,35 @@ use std::net::{Ipv4Addr, Ipv6Addr};
 use std::os::fd::{AsFd, BorrowedFd};
 use std::rc::Rc;
 
-use super::batch::{self, RECEIVE_BATCH};
+use rustc_hash::FxHashMap;
+use socket2::Socket;
+
 use super::device::{Endpoint, Sockets};
+use super::inlet::Inlet;
 use super::progress::Progress;
-use super::trains::{self, LANDING, MAX_SEGMENTS, MAX_TRAIN, PREFIX, Train};
-use super::udp::Udp;
+use super::trains::{MAX_SEGMENTS, MAX_TRAIN, PREFIX, Train};
+use super::udp::{self, Udp};
+use super::unicast::UdpUnicast;
 use crate::error::Doing;
 use crate::ids::{IdEntry, IdState, PortSpace};
-use crate::memory::{Buffer, Carver};
 use crate::{
     AddressHandle, Backlog, Completion, Error, EventKind, Fault, Membership, Multicast, Result,
     SendLimits, SendQueue, SendRequest, Token,
 };
 
 const DEPTH: usize = 256;
-const SLOT: usize = MAX_TRAIN.next_power_of_two();
 
 pub struct UdpMulticast {
     sockets: Rc<Sockets>,
     token: Token,
     udp: Udp,
     segmenting: Cell<bool>,
-    was_empty: Cell<bool>,
     queue: RefCell<VecDeque<SendRequest>>,
     progress: Progress,
-    buffers: RefCell<(Vec<Buffer>, Carver)>,
+    inlet: Inlet,
+    /// The nodes behind groups of one, and this node's own such group.
+    nodes: RefCell<FxHashMap<Ipv4Addr, Socket>>,
+    own: RefCell<Option<(Ipv4Addr, Rc<UdpUnicast>)>>,
     entry: IdEntry,
 }
 
@@ -54,10 +58,11 @@ impl UdpMulticast {
             token,
             udp,
             segmenting: true.into(),
-            was_empty: true.into(),
             queue: VecDeque::with_capacity(DEPTH).into(),
             progress: Progress::new(token),
-            buffers: RefCell::default(),
+            inlet: Inlet::default(),
+            nodes: RefCell::default(),
+            own: RefCell::default(),
             entry,
         });
         sockets.watch(token, &multicast.udp.socket, Rc::<Self>::downgrade(&multicast))?;
@@ -76,9 +81,17 @@ impl UdpMulticast {
             let group = Ipv4Addr::from_bits(first.to.map_or(0, |handle| handle.0 as u32));
             let most = if self.segmenting.get() { MAX_SEGMENTS } else { 1 };
             let train = Train::at_front(queue.iter().take(most).map(|it| (it.to, it.size())));
-            let to = self.udp.address_of(group);
-            self.udp.loop_back(self.may_be_wanted_here(group))?;
-            match train.send(&self.udp.socket, to, queue.iter()) {
+            let nodes = self.nodes.borrow();
+            let own_socket = nodes.get(&group);
+            let sent = match own_socket {
+                Some(socket) => train.send(socket, None, queue.iter()),
+                None if group.is_multicast() => {
+                    self.udp.loop_back(self.may_be_wanted_here(group))?;
+                    train.send(&self.udp.socket, Some(self.udp.address_of(group)), queue.iter())
+                }
+                None => Ok(()),
+            };
+            match sent {
                 // The interface cannot checksum, which segmentation needs.
                 Err(error) if train.count > 1 && error.raw_os_error() == Some(libc::EIO) => {
                     self.segmenting.set(false);
@@ -86,6 +99,12 @@ impl UdpMulticast {
                 }
                 // A full interface queue or a firewall loses datagrams, as any network may.
                 Err(error) if matches!(error.raw_os_error(), Some(libc::ENOBUFS | libc::EPERM)) => {
+                }
+                Err(error) if let Some(socket) = own_socket => {
+                    // Any other error is that node's trouble, and a loss too.
+                    if error.kind() == io::ErrorKind::WouldBlock {
+                        return self.sockets.watch_once_for_room(self.token, socket.as_fd());
+                    }
                 }
                 other => other?,
             }
@@ -115,8 +134,20 @@ impl SendQueue for UdpMulticast {
 impl Multicast for UdpMulticast {
     fn join(&self, group: Ipv4Addr, membership: Membership) -> Result<()> {
         self.leave(group);
-        if membership == Membership::Full {
-            self.udp.set_member(group, true).doing("join a group")?;
+        match membership {
+            Membership::Full => self.udp.set_member(group, true).doing("join a group")?,
+            Membership::SendOnly => {}
+            Membership::SendTo(node) => {
+                let socket =
+                    udp::connect(&self.sockets, node).doing("open a UDP socket to a node")?;
+                self.nodes.borrow_mut().insert(group, socket);
+            }
+            Membership::ListenAt(address) => {
+                // First, because the new one takes over its token.
+                self.own.take();
+                let unicast = UdpUnicast::open(&self.sockets, Token(!self.token.0), address)?;
+                self.own.replace(Some((group, unicast)));
+            }
         }
         self.entry.update(|id| id.groups.push(group));
         self.sockets.events.raise(self.token, EventKind::Joined { group });
@@ -129,6 +160,11 @@ impl Multicast for UdpMulticast {
 
     fn leave(&self, group: Ipv4Addr) {
         self.entry.update(|id| id.groups.retain(|each| *each != group));
+        if self.nodes.borrow_mut().remove(&group).is_some() {
+            // The queue may have been waiting for room in that socket.
+            self.resume_sending();
+        }
+        self.own.borrow_mut().take_if(|(own, _)| *own == group);
         // It fails if we were no member, which is what the caller wants.
         let _ = self.udp.set_member(group, false);
     }
@@ -140,25 +176,12 @@ impl Multicast for UdpMulticast {
 }
 
 impl Endpoint for UdpMulticast {
-    fn is_multicast(&self) -> bool {
+    fn has_datagrams(&self) -> bool {
         true
     }
 
     fn receive(&self, completions: &mut Vec<Completion>, on_chance: bool) -> Backlog {
-        let (buffers, carver) = &mut *self.buffers.borrow_mut();
-        let fresh = std::iter::from_fn(|| carver.cut(SLOT, || self.sockets.receive_block(SLOT)));
-        let wanted = RECEIVE_BATCH - buffers.len();
-        buffers.extend(fresh.take(wanted));
-        // The first after a lull is likely to be alone, and should not wait for a look for more.
-        let is_lone = self.was_empty.replace(true) && on_chance;
-        let most = if is_lone { buffers.len().min(1) } else { buffers.len() };
-        let places = buffers[..most].iter_mut().map(|buffer| &mut buffer[LANDING..]);
-        let Ok(lengths) = batch::receive(&self.udp.socket, places) else { return Backlog::None };
-        self.was_empty.set(false);
-        let count = lengths.len();
-        completions
-            .extend(buffers.drain(..count).zip(lengths).map(|(it, len)| trains::unload(it, len)));
-        if is_lone { Backlog::Unknown } else { (count == RECEIVE_BATCH).into() }
+        self.inlet.receive((&self.sockets, &self.udp.socket), completions, on_chance)
     }
 
     fn unblocked_socket(&self) -> Option<BorrowedFd<'_>> {

@@ -56,7 +56,7 @@ impl Train {
     pub fn send<'a>(
         &self,
         socket: &Socket,
-        to: SocketAddr,
+        to: Option<SocketAddr>,
         sends: impl Iterator<Item = &'a SendRequest>,
     ) -> io::Result<()> {
         let prefixes = [self.stride, self.last].map(|length| (length as u64).to_le_bytes());
@@ -71,7 +71,7 @@ impl Train {
             [prefix, &send.head[..], body, padding].into_iter().for_each(|it| parts.add(it));
         }
         let stride = (self.count > 1).then_some(self.stride as u16);
-        batch::send(socket, Some(to), parts.slices(), stride).map(drop)
+        batch::send(socket, to, parts.slices(), stride).map(drop)
     }
 }
 

@@ -1,4 +1,4 @@
-//! The UDP socket for multicast, on IPv4 or IPv6.
+//! UDP sockets, on IPv4 or IPv6.
 
 use std::cell::Cell;
 use std::io;
@@ -12,6 +12,36 @@ use super::device::Sockets;
 use crate::SOCKET_BUFFER;
 use crate::tuning::group_for;
 
+/// One that can receive long bursts.
+pub fn roomy_socket(local: IpAddr) -> io::Result<Socket> {
+    let domain = Domain::for_address((local, 0).into());
+    let socket = Socket::new(domain, Type::DGRAM.nonblocking(), None)?;
+    socket.set_recv_buffer_size(SOCKET_BUFFER)?;
+    // Both only add speed: the first needs a privilege, the second Linux 5.0.
+    let _ = batch::set_option(&socket, libc::SOL_SOCKET, libc::SO_RCVBUFFORCE, SOCKET_BUFFER as _);
+    let _ = batch::set_option(&socket, libc::SOL_UDP, libc::UDP_GRO, 1);
+    Ok(socket)
+}
+
+fn tune_sending(sockets: &Sockets, socket: &Socket) -> io::Result<()> {
+    sockets.set_traffic_class(socket.into())?;
+    // A datagram above a lowered MTU must fail, so that the size is measured again.
+    match sockets.address {
+        IpAddr::V4(_) => sockopt::set_ip_mtu_discover(socket, sockopt::Ipv4PathMtuDiscovery::DO)?,
+        IpAddr::V6(_) => sockopt::set_ipv6_mtu_discover(socket, sockopt::Ipv6PathMtuDiscovery::DO)?,
+    }
+    socket.set_send_buffer_size(SOCKET_BUFFER)
+}
+
+/// A connected socket keeps its route, which saves half a microsecond of each send.
+pub fn connect(sockets: &Sockets, node: SocketAddr) -> io::Result<Socket> {
+    let socket = Socket::new(Domain::for_address(node), Type::DGRAM.nonblocking(), None)?;
+    tune_sending(sockets, &socket)?;
+    socket.bind(&SocketAddr::new(sockets.address, 0).into())?;
+    socket.connect(&node.into()).map(|()| socket)
+}
+
+/// The one for all groups.
 pub struct Udp {
     pub socket: Socket,
     local: IpAddr,
@@ -23,11 +53,7 @@ pub struct Udp {
 impl Udp {
     pub fn open(sockets: &Sockets, interface: &str) -> io::Result<Self> {
         let (local, port) = (sockets.address, sockets.tuning.multicast_port);
-        let socket = Socket::new(
-            Domain::for_address((local, port).into()),
-            Type::DGRAM.nonblocking(),
-            None,
-        )?;
+        let socket = roomy_socket(local)?;
         let index = rustix::net::netdevice::name_to_index(&socket, interface)?;
         let udp = Self { socket, local, interface: index, port, loops_back: true.into() };
         let (socket, hops) = (&udp.socket, sockets.tuning.hop_limit.unwrap_or(1).into());
@@ -35,25 +61,16 @@ impl Udp {
         // Groups need the wildcard address; the device keeps every other network out.
         socket.bind_device(Some(interface.as_bytes()))?;
         udp.aim(socket)?;
-        sockets.set_traffic_class(socket.into())?;
-        // A datagram above a lowered MTU must fail, so that the size is measured again.
+        tune_sending(sockets, socket)?;
         if local.is_ipv4() {
             socket.bind(&SocketAddr::from((Ipv4Addr::UNSPECIFIED, port)).into())?;
             socket.set_multicast_all_v4(false).and(socket.set_multicast_ttl_v4(hops))?;
-            sockopt::set_ip_mtu_discover(socket, sockopt::Ipv4PathMtuDiscovery::DO)?;
         } else {
             socket
                 .set_only_v6(true)
                 .and(socket.bind(&SocketAddr::from((Ipv6Addr::UNSPECIFIED, port)).into()))?;
             socket.set_multicast_all_v6(false).and(socket.set_multicast_hops_v6(hops))?;
-            sockopt::set_ipv6_mtu_discover(socket, sockopt::Ipv6PathMtuDiscovery::DO)?;
         }
-        socket.set_recv_buffer_size(SOCKET_BUFFER)?;
-        socket.set_send_buffer_size(SOCKET_BUFFER)?;
-        // Both only add speed: the first needs a privilege, the second Linux 5.0.
-        let _ =
-            batch::set_option(socket, libc::SOL_SOCKET, libc::SO_RCVBUFFORCE, SOCKET_BUFFER as _);
-        let _ = batch::set_option(socket, libc::SOL_UDP, libc::UDP_GRO, 1);
         Ok(udp)
     }
 

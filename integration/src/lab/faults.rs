@@ -29,6 +29,11 @@ impl Host {
         self.drop_arriving("ip daddr 224.0.0.0/4");
     }
 
+    pub fn lose_unicast_datagrams(&self, percent: u32) {
+        let ours = format!("ip daddr {} ip protocol udp", self.address);
+        self.drop_arriving(&format!("{ours} numgen random mod 100 <= {}", percent - 1));
+    }
+
     /// Drops all that comes from `other`, and nothing that goes to it.
     pub fn stop_hearing(&self, other: &Host) {
         self.drop_arriving(&format!("ip saddr {}", other.address));

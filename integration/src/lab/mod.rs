@@ -129,6 +129,11 @@ impl Lab {
         self.kind == Kind::SoftRoce
     }
 
+    /// That of its machines and its shell.
+    pub fn process_group(&self) -> i32 {
+        self.switch_process.id() as i32
+    }
+
     /// It also ends every fault.
     pub fn set_mtu(&mut self, mtu: u32) {
         self.hosts.iter_mut().for_each(|host| host.mtu = mtu);

@@ -80,7 +80,13 @@ impl Scenario {
 
         let timeout = Duration::from_secs(if random.u8(..10) == 0 { 10 } else { 2 });
         let routing = *random
-            .choice(&[Routing::Auto, Routing::Multicast, Routing::Multicast, Routing::Link])
+            .choice(&[
+                Routing::Auto,
+                Routing::Multicast,
+                Routing::Multicast,
+                Routing::Link,
+                Routing::Unicast,
+            ])
             .unwrap();
         let mut config =
             Config::builder().bind(nodes[0].host.address()).peer_timeout(timeout).route(routing);
@@ -281,7 +287,7 @@ impl Scenario {
         None
     }
 
-    /// The first node that could be served by multicast and is not.
+    /// The first node that could be served by datagrams and is not.
     fn first_on_link(&self) -> Option<String> {
         let ledger = self.stage.ledger.borrow();
         ledger.publishers.iter().filter(|it| !it.closed && !it.killed).find_map(|publisher| {
@@ -290,7 +296,7 @@ impl Scenario {
                 .filter(|(_, it)| it.wish.role == Role::Lossless)
                 .map(|(_, it)| (it.host, &it.node));
             let remote: BTreeSet<_> = hosts.filter(|(host, _)| *host != publisher.host).collect();
-            let wanted = self.routing == Routing::Multicast
+            let wanted = matches!(self.routing, Routing::Multicast | Routing::Unicast)
                 || (self.routing == Routing::Auto && remote.len() >= 2);
             let ours = self.nodes[publisher.host].host.nic();
             let hearing = remote.into_iter().filter(|(host, _)| {

@@ -1,4 +1,6 @@
-//! The peers, as reports show them.
+//! What the rest of the node, and its reports, may know of the peers.
+
+use std::net::SocketAddr;
 
 use super::{Mesh, Standing};
 use crate::NodeId;
@@ -7,6 +9,14 @@ use crate::report::{Heard, PeerReport};
 impl Mesh {
     pub fn is_observer(&self, node: NodeId) -> bool {
         self.peers.get(&node).is_some_and(|peer| peer.standing == Standing::Observer)
+    }
+
+    pub fn address_of(&self, node: NodeId) -> Option<SocketAddr> {
+        self.peers.get(&node)?.address
+    }
+
+    pub fn addresses(&self) -> impl Iterator<Item = SocketAddr> {
+        self.peers.values().filter_map(|peer| peer.address)
     }
 
     pub fn members(&self) -> impl Iterator<Item = (NodeId, PeerReport)> {

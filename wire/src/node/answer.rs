@@ -62,7 +62,7 @@ impl<M: Memory, S: Subscribers<M::Bytes>> Node<M, S> {
                 stream: id.0,
                 topic: outgoing.topic.clone(),
                 type_name: outgoing.tag.name.clone(),
-                group: outgoing.group,
+                group: self.settings.group_of(&outgoing.topic),
                 messages: end.sequence,
                 bytes: end.offset,
                 held_back_by: outgoing.holder().map(|node| self.mesh.name_of(node).clone()),

@@ -40,6 +40,7 @@ use crate::handshake::Greeting;
 use crate::incoming::{Budget, Incoming};
 use crate::interner::Interner;
 use crate::mesh::{self, Mesh, USUAL_QUEUE};
+use crate::unicast::group_of_one;
 use crate::{
     Backoff, Event, Fault, LinkId, Membership, Memory, NodeId, Order, Output, Refusal, Settings,
     Source, Stats, StreamId, Subscribers, SubscriptionId, Table, Time, TypeTag,
@@ -337,6 +338,10 @@ impl<M: Memory, S: Subscribers<M::Bytes>> Node<M, S> {
     fn act_on_groups(&mut self, notice: groups::Notice) {
         match notice {
             groups::Notice::Order(order) => self.outputs.push_back(Output::Order(order)),
+            groups::Notice::Join(group, membership) => {
+                let membership = membership.and_then(|it| self.locate(group, it));
+                self.outputs.push_back(Output::Order(Order::Join { group, membership }));
+            }
             groups::Notice::Send(node, control) => self.mesh.send(node, control),
             groups::Notice::Ping(node) => self.mesh.ping(node, self.now),
             groups::Notice::Reroute(stream) => self.reroute(stream),
@@ -344,6 +349,16 @@ impl<M: Memory, S: Subscribers<M::Bytes>> Node<M, S> {
                 let node = self.mesh.name_of(node).clone();
                 self.outputs.push_back(Event::RouteChanged { node, group, route }.into());
             }
+        }
+    }
+
+    /// Finds the node behind a group of one.
+    fn locate(&self, group: Ipv4Addr, membership: Membership) -> Option<Membership> {
+        let is_meant = |node: &SocketAddr| group_of_one(*node) == group;
+        match membership {
+            _ if group.is_multicast() => Some(membership),
+            Membership::Full => self.mesh.address().filter(is_meant).map(Membership::ListenAt),
+            _ => self.mesh.addresses().find(is_meant).map(Membership::SendTo),
         }
     }
 

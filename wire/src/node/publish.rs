@@ -10,6 +10,7 @@ use super::sides::Side;
 use crate::control::{Control, Status};
 use crate::outgoing::{Extras, Member, Notice, Outgoing};
 use crate::record::{self, END, Header};
+use crate::unicast::group_of_one;
 use crate::{
     Audience, Event, Memory, Name, NodeId, Output, Position, Roll, Route, Routing, StreamId,
     Subscribers, Terms, Topic, TypeTag,
@@ -19,7 +20,7 @@ pub struct Stream<B> {
     pub outgoing: Outgoing<B>,
     pub standing: Standing,
     pub side: Option<Box<Side<B>>>,
-    /// The peers that it would reach by multicast.
+    /// The peers that it would reach through its group.
     paths: BTreeSet<NodeId>,
 }
 
@@ -134,7 +135,7 @@ impl<M: Memory, S: Subscribers<M::Bytes>> Node<M, S> {
             node: self.mesh.name_of(member.node).clone(),
             subscribers: counted(member, true),
             queue: None,
-            route: if member.on_multicast().is_some() { Route::Multicast } else { Route::Link },
+            route: member.on_multicast().map_or(Route::Link, |_| Route::through(outgoing.group)),
             behind: outgoing.log.end().offset - member.received,
             skips: member.lossless().next().is_none(),
             is_overtaken: member.overtaken_until.is_some(),
@@ -243,25 +244,34 @@ impl<M: Memory, S: Subscribers<M::Bytes>> Node<M, S> {
         }
     }
 
-    /// Decides, after a change of members, whether the stream is worth multicasting.
+    /// Decides, after a change of members, whether the stream is worth sending through a group.
     pub(super) fn regroup(&mut self, id: StreamId) {
         let Some(stream) = self.outgoing.find(id) else { return };
         let Stream { outgoing, paths, side, .. } = &mut **stream;
+        let routing = if side.is_some() { Routing::Link } else { self.settings.routing };
         let remote = outgoing.members.iter().filter(|member| member.node != self.settings.node);
-        let lossless = remote.clone().filter(|it| it.lossless().next().is_some()).count();
+        let skips = |member: &Member| member.lossless().next().is_none();
+        let lossless = remote.clone().filter(|it| !skips(it)).count();
         let skipping = remote.clone().filter(|it| !it.is_tap()).count() - lossless;
-        let is_worth_it = |member: &&Member| match self.settings.routing {
-            _ if side.is_some() => false,
-            // Those that skip never change the route of one that does not.
-            Routing::Auto => lossless >= 2 || (skipping >= 2 && member.lossless().next().is_none()),
+        // Those that skip never change the route of one that does not.
+        let is_one = routing == Routing::Unicast && matches!((lossless, skipping), (1, _) | (0, 1));
+        let is_worth_it = |member: &&Member| match routing {
+            _ if is_one => !member.is_tap() && (lossless == 0 || !skips(member)),
+            Routing::Auto | Routing::Unicast => lossless >= 2 || (skipping >= 2 && skips(member)),
             Routing::Multicast => true,
             Routing::Link => false,
         };
         let wanted: BTreeSet<_> = remote.filter(is_worth_it).map(|member| member.node).collect();
-        wanted
-            .difference(paths)
-            .for_each(|&node| self.groups.want(node, outgoing.group, id, self.now));
-        paths.difference(&wanted).for_each(|&node| self.groups.unwant(node, outgoing.group, id));
+        let one = wanted.first().filter(|_| is_one).and_then(|&node| self.mesh.address_of(node));
+        let group = one.map_or_else(|| self.settings.group_of(&outgoing.topic), group_of_one);
+        if group != outgoing.group {
+            std::mem::take(paths)
+                .into_iter()
+                .for_each(|node| self.groups.unwant(node, outgoing.group, id));
+            outgoing.group = group;
+        }
+        wanted.difference(paths).for_each(|&node| self.groups.want(node, group, id, self.now));
+        paths.difference(&wanted).for_each(|&node| self.groups.unwant(node, group, id));
         *paths = wanted;
         self.reroute(id);
     }

@@ -49,6 +49,9 @@ impl<B: Payload, O: Outlets<B>> Sink<B> for Router<'_, B, O> {
             }
             Target::Link(link) => (Destination::Link(link), &mut stats.bytes_sent_by_link),
             Target::Repair(link) => (Destination::Link(link), &mut stats.bytes_sent_as_repair),
+            Target::Group(group) if !group.is_multicast() => {
+                (Destination::Group(group), &mut stats.bytes_sent_by_unicast)
+            }
             Target::Group(group) => (Destination::Group(group), &mut stats.bytes_sent_by_multicast),
         };
         let repairs_until = matches!(to, Target::Repair(_)).then_some(self.most_repaired);

@@ -15,7 +15,7 @@ pub struct Sharing {
 }
 
 fn total(stats: &Stats) -> u64 {
-    stats.bytes_sent_by_link + stats.bytes_sent_by_multicast
+    stats.bytes_sent_by_link + stats.bytes_sent_by_multicast + stats.bytes_sent_by_unicast
 }
 
 impl Sharing {

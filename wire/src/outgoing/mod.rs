@@ -255,7 +255,7 @@ impl<B: Payload> Outgoing<B> {
                 Due::Probe if !answered => service.probe(),
                 Due::Probe => {}
             }
-            self.tail.plan_next_probe(now, service.is_on_multicast());
+            self.tail.plan_next_probe(now, service.is_on_multicast() && self.group.is_multicast());
         }
     }
 }

@@ -8,8 +8,8 @@ const SHORTEST_WAIT: Duration = Duration::from_micros(50);
 const LONGEST_WAIT: Duration = Duration::from_millis(20);
 /// How long a node may give no status while there is data for it to acknowledge.
 const PATIENCE: Duration = Duration::from_millis(20);
-/// A link loses nothing, so asking there again only frees memory sooner.
-const PATIENCE_ON_LINKS: Duration = Duration::from_millis(150);
+/// Only a real group is likely to fall silent in mid-flow. Elsewhere, asking again mostly frees memory.
+const PATIENCE_ELSEWHERE: Duration = Duration::from_millis(150);
 
 pub struct Tail {
     round_trip: Duration,
@@ -58,8 +58,8 @@ impl Tail {
     }
 
     /// For a node that has yet to acknowledge.
-    pub fn plan_next_probe(&mut self, now: Time, may_lose: bool) {
-        let patience = if may_lose { self.patience() } else { PATIENCE_ON_LINKS };
+    pub fn plan_next_probe(&mut self, now: Time, is_multicast: bool) {
+        let patience = if is_multicast { self.patience() } else { PATIENCE_ELSEWHERE };
         self.probe_at = self.probe_at.min(now + patience);
     }
 

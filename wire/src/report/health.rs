@@ -17,6 +17,7 @@ pub struct Stats {
     pub messages_received: u64,
     pub bytes_received: u64,
     pub bytes_sent_by_multicast: u64,
+    pub bytes_sent_by_unicast: u64,
     /// To other nodes, without repairs.
     pub bytes_sent_by_link: u64,
     /// With history, and what nodes are sent to catch up after a fault.

@@ -34,7 +34,9 @@ pub struct Cluster<'a> {
 impl<'a> Node<'a> {
     fn start(host: &'a Host, number: usize) -> Result<Self> {
         let name = format!("{}-{number}", host.name);
-        let process = host.spawn(&format!("{SETTINGS} FABRICAST_NAME={name} soak --node"));
+        let route = ["auto", "unicast"][number % 2];
+        let variables = format!("{SETTINGS} FABRICAST_NAME={name} FABRICAST_ROUTE={route}");
+        let process = host.spawn(&format!("{variables} soak --node"));
         // Until then it catches no signal, and a fault could keep it from starting.
         wait_until(|| (!process.output_bytes().is_empty() || process.has_exited()).then_some(()))
             .context("a node did not start")?;

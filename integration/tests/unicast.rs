@@ -1,0 +1,48 @@
+//! Faults on a real kernel while one subscriber is sent UDP datagrams of its own.
+
+use fabricast_integration::flow::{Flow, last_number};
+use fabricast_integration::lab::{Kind, Lab};
+
+const VARIABLES: &str = "FABRICAST_ROUTE=unicast FABRICAST_PEER_TIMEOUT=60s";
+
+/// Waits for a new report of the publisher that is as wanted.
+#[track_caller]
+fn reports(flow: &Flow, what: &str, is_wanted: impl Fn(&str) -> bool) {
+    let start = flow.programs[0].output().len();
+    flow.programs[0].wait_for(what, |output| {
+        output[start..].lines().any(|it| it.starts_with("routes") && is_wanted(it)).then_some(())
+    });
+}
+
+#[track_caller]
+fn goes_by(flow: &Flow, route: &str) {
+    reports(flow, route, |line| line.contains(&format!("host2={route}")));
+    flow.wait_for_progress();
+}
+
+#[test]
+#[ignore = "needs network namespaces: ./x test"]
+fn loss_is_repaired_and_a_path_that_fails_gives_way_to_the_link_until_it_works() {
+    let lab = Lab::start(Kind::Namespaces, 2);
+    let flow = Flow::start(&lab, VARIABLES, "--size 3000 --rate 500");
+    let subscriber = &lab.hosts[1];
+    // As in a cloud. They have met by now.
+    subscriber.block_multicast();
+    goes_by(&flow, "Unicast");
+
+    let repaired = last_number(&flow.programs[0].output(), "repaired");
+    subscriber.lose_unicast_datagrams(20);
+    reports(&flow, "repairs", |line| last_number(line, "repaired") > repaired);
+    subscriber.lose_unicast_datagrams(100);
+    goes_by(&flow, "Link");
+    subscriber.mend();
+    goes_by(&flow, "Unicast");
+
+    subscriber.lower_mtu();
+    goes_by(&flow, "Link");
+    subscriber.mend();
+    goes_by(&flow, "Unicast");
+
+    let (published, tallies) = flow.finish();
+    assert_eq!((tallies[0].received, tallies[0].missed), (published, 0));
+}
