@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use anyhow::{Result, anyhow};
-use fabricast::{ConfigBuilder, Idle};
+use fabricast::{ConfigBuilder, Idle, Routing};
 use fabricast_workload::{Plan, Role, Seat};
 
 use super::ends::play;
@@ -15,7 +15,8 @@ const RUN: &str = "bench";
 pub fn run(seat: &Seat, config: ConfigBuilder) -> Result<()> {
     let is = |word| seat.system.split('-').any(|each| each == word);
     let (inline, typed) = (is("inline"), is("typed"));
-    let config = if is("multicast") { config.route(fabricast::Routing::Multicast) } else { config };
+    let config = if is("multicast") { config.route(Routing::Multicast) } else { config };
+    let config = if is("unicast") { config.route(Routing::Unicast) } else { config };
     // A thread that gives way to one that is copying a long message waits out its whole time slice.
     let idle = match (is("long"), inline && !seat.crowded) {
         (true, _) => Idle::Sleep,

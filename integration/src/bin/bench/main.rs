@@ -70,16 +70,12 @@ fn measure(work: &Work, runs: usize, runner: &mut Runner, readings: &mut Reading
     Ok(())
 }
 
-/// Runs the systems of each row that is too close to call some more, once.
+/// Runs the works of each row that is too close to call some more, once.
 fn measure_doubtful(works: &[Work], runner: &mut Runner, readings: &mut Readings) -> Result<()> {
     let doubtful: Vec<_> = rows::judge(readings).into_iter().flat_map(|row| row.doubtful).collect();
-    for work in works {
-        let mut work = work.clone();
-        work.systems.retain(|&system| doubtful.contains(&(work.name.clone(), system)));
-        if !work.systems.is_empty() {
-            eprintln!("more of: {}", work.name);
-            measure(&work, MORE_RUNS, runner, readings)?;
-        }
+    for work in works.iter().filter(|work| doubtful.contains(&work.name)) {
+        eprintln!("more of: {}", work.name);
+        measure(work, MORE_RUNS, runner, readings)?;
     }
     Ok(())
 }
@@ -92,7 +88,7 @@ fn main() -> Result<()> {
     works.retain(|work| is_chosen(&work.name, &only) && !work.systems.is_empty());
     ensure!(!works.is_empty(), "no work has such a name and system");
 
-    let mut runner = Runner { duration: Duration::from_secs_f64(seconds), lab: None };
+    let mut runner = Runner { duration: Duration::from_secs_f64(seconds), labs: Vec::new() };
     let mut readings = Readings::default();
     for (number, work) in (1..).zip(&works) {
         eprintln!("{number} of {}: {}", works.len(), work.name);

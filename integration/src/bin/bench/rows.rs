@@ -11,12 +11,9 @@ use crate::works::*;
 /// A ratio within this part of its target may fall either way in a few runs.
 const CLOSE: f64 = 0.1;
 
-/// A work's name and a system's.
-pub type Series = (String, &'static str);
-
-/// Every run of each.
+/// Every run, by the names of the work and the system.
 #[derive(Default)]
-pub struct Readings(pub BTreeMap<Series, Vec<Reading>>);
+pub struct Readings(pub BTreeMap<(String, &'static str), Vec<Reading>>);
 
 #[derive(Clone)]
 pub struct Figure {
@@ -26,18 +23,17 @@ pub struct Figure {
     /// From the least to the most, as a part of the median.
     pub spread: f64,
     /// A constant has none.
-    series: Option<Series>,
+    work: Option<String>,
 }
 
 impl Readings {
     pub fn figure(&self, work: &str, system: &'static str, metric: Metric) -> Option<Figure> {
-        let series = (work.into(), system);
-        let runs = self.0.get(&series)?;
+        let runs = self.0.get(&(work.into(), system))?;
         let mut values: Vec<_> = runs.iter().filter_map(|run| run.get(&metric).copied()).collect();
         values.sort_by(f64::total_cmp);
         let median = *values.get(values.len() / 2)?;
         let spread = (values.last()? - values[0]) / median;
-        Some(Figure { system, metric, median, spread, series: Some(series) })
+        Some(Figure { system, metric, median, spread, work: Some(work.into()) })
     }
 
     fn best(&self, work: &str, systems: &[&'static str], metric: Metric) -> Option<Figure> {
@@ -61,9 +57,9 @@ pub struct Row {
     pub baseline_is: &'static str,
     #[serde(skip)]
     pub metric: Metric,
-    /// What to run more often, if the row is close to its target, on either side.
+    /// The works to run more often, if the row is close to its target, on either side.
     #[serde(skip)]
-    pub doubtful: Vec<Series>,
+    pub doubtful: Vec<String>,
 }
 
 #[derive(Default)]
@@ -76,7 +72,7 @@ impl Rows {
         let (ratio, metric) = (ours.median / baseline.median, ours.metric);
         let at_least = matches!(metric, Metric::Rate | Metric::Fairness);
         let is_close = (ratio / target - 1.0).abs() < CLOSE.min(ours.spread.max(baseline.spread));
-        let series = [ours.series, baseline.series].into_iter().flatten();
+        let works = [ours.work, baseline.work].into_iter().flatten();
         self.0.push(Row {
             name,
             ours: ours.median,
@@ -88,13 +84,13 @@ impl Rows {
             ours_is: ours.system,
             baseline_is: baseline.system,
             metric,
-            doubtful: series.filter(|_| is_close).collect(),
+            doubtful: works.filter(|_| is_close).collect(),
         });
     }
 }
 
 fn constant(system: &'static str, metric: Metric, median: f64) -> Option<Figure> {
-    Some(Figure { system, metric, median, spread: 0.0, series: None })
+    Some(Figure { system, metric, median, spread: 0.0, work: None })
 }
 
 fn on_sockets(rows: &mut Rows, readings: &Readings, mtu: u32) {
@@ -115,13 +111,14 @@ fn on_sockets(rows: &mut Rows, readings: &Readings, mtu: u32) {
         }
     }
 
-    let trip = |systems: &[_], metric| best("round trip", systems, metric);
-    let ours = [OURS, OURS_MULTICAST].concat();
+    let trip = |systems: &[_], metric| best(BY_TURNS, systems, metric);
+    let ours = [INLINE, UNICAST, OURS_MULTICAST[0]];
     add("round trip p50", trip(&ours, P50), trip(AERON, P50), 1.0);
     add("round trip p99", trip(&ours, P99), trip(AERON, P99), 1.0);
-    let near = |system| best(BESIDE_BARE, &[system], P50);
-    add("round trip p50, to bare TCP", near(INLINE), near("bare-tcp"), 1.15);
-    add("round trip p50, to bare multicast", near(OURS_MULTICAST[0]), near("bare-multicast"), 1.15);
+    for ((ours, floor), kind) in ours.into_iter().zip(FLOORS).zip(["TCP", "UDP", "multicast"]) {
+        let name = format!("round trip p50, to bare {kind}");
+        add(&name, trip(&[ours], P50), trip(&[floor], P50), 1.15);
+    }
 
     let work = "multicast, 1 KiB, 1% loss";
     let lossy = best(work, OURS_MULTICAST, Rate);

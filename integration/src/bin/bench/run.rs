@@ -8,7 +8,7 @@ use fabricast_integration::flow::last_number;
 use fabricast_integration::lab::{Host, Kind, Lab, Process, wait_until};
 use fabricast_workload::{Outcome, Plan, Role, Seat, WARM_UP};
 
-use crate::turns::{PATIENT, Share};
+use crate::turns::{PATIENT, Share, rotate_machines};
 use crate::works::{ADAPTIVE, Load, Network, Traffic};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -35,58 +35,51 @@ pub enum Metric {
 
 pub type Reading = BTreeMap<Metric, f64>;
 
-/// Keeps the last lab, since the next run usually needs the same.
+/// Keeps the last labs, since the next run usually needs the same.
 pub struct Runner {
     pub duration: Duration,
-    pub lab: Option<(Kind, Lab)>,
+    pub labs: Vec<(Kind, Lab)>,
 }
 
 impl Runner {
     pub fn run(&mut self, load: &Load, system: &str) -> Result<Reading> {
-        let traffic = match load {
-            Load::Traffic(traffic) => traffic,
-            Load::Idle => return run_idle(self.duration),
-            Load::Topics(count) => return run_topics(*count, self.duration),
+        match load {
+            Load::Traffic(traffic) => self.run_by_turns(traffic, &[system]).swap_remove(0),
+            Load::Idle => run_idle(self.duration),
+            Load::Topics(count) => run_topics(*count, self.duration),
             Load::Instructions(job) => {
                 let program = std::env::current_exe()?.with_file_name("cost");
-                return Ok([(Metric::Instructions, job.instructions_per_message(&program)?)].into());
+                Ok([(Metric::Instructions, job.instructions_per_message(&program)?)].into())
             }
-        };
-        let duration = self.duration;
-        let lab = self.lab_for(traffic);
-        if system.starts_with("ib_") || system.starts_with("ucx") {
-            return run_stock_tool(lab, traffic, system, duration);
         }
-        run_seats(lab, traffic, system, duration, Share::whole())
     }
 
     /// Each system has a lab of its own, and as much running time as it would have alone.
-    pub fn run_by_turns(&self, traffic: &Traffic, systems: &[&str]) -> Vec<Result<Reading>> {
-        let start = |_| {
-            let mut lab = Lab::start(traffic.kind, traffic.hosts());
-            set_network(&mut lab, traffic);
-            lab
-        };
-        let labs: Vec<_> = systems.iter().map(start).collect();
+    pub fn run_by_turns(&mut self, traffic: &Traffic, systems: &[&str]) -> Vec<Result<Reading>> {
+        self.prepare_labs(traffic, systems.len());
         let (first_began, of, duration) = (Instant::now(), systems.len() as u32, self.duration);
+        let labs: Vec<_> = self.labs.iter().map(|(_, lab)| lab).collect();
         std::thread::scope(|scope| {
             let runs = (0..).zip(systems.iter().zip(&labs)).map(|(index, (system, lab))| {
-                let share = Share { first_began, index, of };
-                scope.spawn(move || run_seats(lab, traffic, system, duration * of, share))
+                let share = Share { kind: traffic.kind, first_began, index, of };
+                let is_stock = system.starts_with("ib_") || system.starts_with("ucx");
+                let run = if is_stock { run_stock_tool } else { run_seats };
+                scope.spawn(move || run(lab, traffic, system, duration, share))
             });
             let runs: Vec<_> = runs.collect();
+            if of > 1 && traffic.kind == Kind::SoftRoce {
+                rotate_machines(&labs, |index| runs[index].is_finished());
+            }
             runs.into_iter().map(|run| run.join().unwrap()).collect()
         })
     }
 
-    fn lab_for(&mut self, traffic: &Traffic) -> &Lab {
+    fn prepare_labs(&mut self, traffic: &Traffic, count: usize) {
         // The switch floods multicast to every host, so a spare one would cost time.
         let hosts = traffic.hosts();
-        self.lab.take_if(|(kind, lab)| *kind != traffic.kind || lab.hosts.len() != hosts);
-        let (_, lab) =
-            self.lab.get_or_insert_with(|| (traffic.kind, Lab::start(traffic.kind, hosts)));
-        set_network(lab, traffic);
-        lab
+        self.labs.retain(|(kind, lab)| *kind == traffic.kind && lab.hosts.len() == hosts);
+        self.labs.resize_with(count, || (traffic.kind, Lab::start(traffic.kind, hosts)));
+        self.labs.iter_mut().for_each(|(_, lab)| set_network(lab, traffic));
     }
 }
 
@@ -126,7 +119,7 @@ fn run_seats(
     let counts_bytes = traffic.rate.is_some() && traffic.role == Role::Source;
     // A short run would magnify the bytes of meeting, and the page faults of the first long messages.
     let is_slow = traffic.kind == Kind::SoftRoce && traffic.size >= 1 << 20;
-    let duration = if counts_bytes || is_slow { duration * 4 } else { duration };
+    let duration = duration * share.of * if counts_bytes || is_slow { 4 } else { 1 };
     let bytes_before = counts_bytes.then(|| senders[0].bytes_sent());
     let mut processes = Vec::new();
     for (hosts, others, role) in
@@ -145,7 +138,7 @@ fn run_seats(
                 crowded,
             };
             let seat = serde_json::to_string(&seat)?;
-            let (launcher, limit) = (share.launcher(role == traffic.role), limit(duration));
+            let (launcher, limit) = (share.launcher(role == traffic.role), limit(duration, share));
             processes.push(host.spawn(&format!("{launcher} {limit} {program} '{seat}'")));
         }
     }
@@ -206,8 +199,8 @@ fn run_topics(count: usize, duration: Duration) -> Result<Reading> {
     Ok(cost.into_iter().filter(|_| count > 1).chain([(Metric::Chatter, chatter)]).collect())
 }
 
-fn limit(duration: Duration) -> String {
-    format!("timeout -s KILL {}", duration.as_secs() + 25)
+fn limit(duration: Duration, share: Share) -> String {
+    format!("timeout -s KILL {}", duration.as_secs() + 20 + 5 * u64::from(share.of))
 }
 
 fn outputs(processes: &[Process<'_>], duration: Duration) -> Result<Vec<String>> {
@@ -250,8 +243,9 @@ fn run_stock_tool(
     traffic: &Traffic,
     system: &str,
     duration: Duration,
+    share: Share,
 ) -> Result<Reading> {
-    let (size, seconds) = (traffic.size, duration.as_secs_f64());
+    let (size, seconds, duration) = (traffic.size, duration.as_secs_f64(), duration * share.of);
     let iterations = |per_second: f64| (per_second * seconds).ceil().max(5.0);
     let perftest = |tool, options, per_second| {
         (format!("{tool} -x 1 -F -s {size} -n {} {options}", iterations(per_second)), ":18515")
@@ -268,16 +262,16 @@ fn run_stock_tool(
     };
     // The column that holds the figure, in the last row of numbers.
     let ((command, port), column, metric, scale) = match system {
-        "ib_send_lat" => (perftest("ib_send_lat", "", 1500.0), 4, Metric::P50, 2.0),
-        "ib_send_lat-events" => (perftest("ib_send_lat", "-e", 1500.0), 4, Metric::P50, 2.0),
-        "ib_send_lat-ud" => (perftest("ib_send_lat", "-c UD", 2000.0), 4, Metric::P50, 2.0),
+        "ib_send_lat" => (perftest("ib_send_lat", "", 1000.0), 4, Metric::P50, 2.0),
+        "ib_send_lat-events" => (perftest("ib_send_lat", "-e", 1000.0), 4, Metric::P50, 2.0),
+        "ib_send_lat-ud" => (perftest("ib_send_lat", "-c UD", 1500.0), 4, Metric::P50, 2.0),
         "ib_send_bw" => (perftest("ib_send_bw", "-N", 20_000.0), 4, Metric::Rate, 1e6),
         "ib_write_bw" => (perftest("ib_write_bw", "-N", 100.0), 4, Metric::Rate, 1e6),
-        "ucx-am_lat" => (ucx("am_lat", 1500.0), 1, Metric::P50, 2.0),
+        "ucx-am_lat" => (ucx("am_lat", 1000.0), 1, Metric::P50, 2.0),
         _ => (ucx("am_bw", 20_000.0), 7, Metric::Rate, 1.0),
     };
     let [client, server]: [&Host; 2] = [&lab.hosts[0], &lab.hosts[1]];
-    let command = format!("{} env {command}", limit(duration));
+    let command = format!("{} env {command}", limit(duration, share));
     // UCX locks more memory than an ordinary user may.
     let serving = server.spawn_as_root(&command);
     wait_until(|| server.run("ss -ltn").find(port)).context("the server never listened")?;

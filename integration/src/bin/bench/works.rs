@@ -13,6 +13,7 @@ pub const INLINE: &str = "fabricast-inline";
 pub const TYPED: &str = "fabricast-typed";
 /// On RC, Soft-RoCE works in threads of the kernel, which a thread that spins keeps waiting.
 pub const ADAPTIVE: &str = "fabricast-inline-adaptive";
+pub const UNICAST: &str = "fabricast-inline-unicast";
 pub const PERFTEST_RC: &[&str] = &["ib_send_lat", "ib_send_lat-events"];
 pub const OURS_MULTICAST: &[&str] = &["fabricast-inline-multicast", "fabricast-typed-multicast"];
 pub const OURS_KEYED: &[&str] = &["fabricast-inline-keyed", "fabricast-typed-keyed"];
@@ -22,7 +23,7 @@ pub const OURS_BESIDE_LONG: &[&str] = &["fabricast-inline-long", "fabricast-type
 pub const BESIDE_A_SKIPPER: [&str; 2] =
     ["one beside a stopped skipper", "two beside a stopped skipper"];
 pub const SCRAPED: &str = "one to one, 64 B, with metrics scraped";
-pub const BESIDE_BARE: &str = "round trip beside bare sockets";
+pub const BY_TURNS: &str = "round trip by turns";
 pub const AERON: &[&str] = &["aeron-unicast", "aeron-multicast"];
 pub const OTHER_PEERS: &[&str] = &["zenoh", "zeromq", "nats"];
 pub const FLOORS: &[&str] = &["bare-tcp", "bare-udp", "bare-multicast"];
@@ -61,7 +62,6 @@ impl Traffic {
     }
 }
 
-#[derive(Clone)]
 pub enum Load {
     Traffic(Traffic),
     Instructions(Job),
@@ -71,7 +71,6 @@ pub enum Load {
     Topics(usize),
 }
 
-#[derive(Clone)]
 pub struct Work {
     pub name: String,
     pub load: Load,
@@ -116,13 +115,17 @@ fn on_sockets(mtu: u32) -> Vec<Work> {
     }
     works.extend([
         work("eight to one, 1 KiB", Traffic { senders: 8, ..of(1024) }, &[OURS]),
-        work("round trip", ping.clone(), &[OURS, &OURS_MULTICAST[..1], AERON, OTHER_PEERS]),
-        by_turns(BESIDE_BARE, ping.clone(), &[&[INLINE], &OURS_MULTICAST[..1], FLOORS]),
-        work("multicast, 1 KiB", of(1024), &[OURS_MULTICAST, &["bare-trains"]]),
+        work("round trip", ping.clone(), &[OURS, &[UNICAST], &AERON[..1], OTHER_PEERS]),
+        by_turns(
+            BY_TURNS,
+            ping.clone(),
+            &[&[INLINE, UNICAST], &OURS_MULTICAST[..1], AERON, FLOORS],
+        ),
+        work("multicast, 1 KiB", of(1024), &[OURS_MULTICAST]),
         work(
             "multicast, 1 KiB, 1% loss",
             Traffic { network, ..of(1024) },
-            &[OURS_MULTICAST, &AERON[1..]],
+            &[OURS_MULTICAST, &AERON[1..], &["bare-trains"]],
         ),
         work(
             "50,000 round trips a second, 1% loss",
@@ -172,12 +175,12 @@ fn on_verbs() -> Vec<Work> {
     let ping = Traffic { role: Role::Ping, ..of(64) };
     let paced = |receivers| Traffic { receivers, rate: Some(500.0), ..of(3000) };
     vec![
-        work(
+        by_turns(
             "verbs: round trip, multicast",
             ping.clone(),
             &[OURS_MULTICAST, &["ib_send_lat-ud", "bare-verbs-multicast"]],
         ),
-        work(
+        by_turns(
             "verbs: round trip, RC",
             ping,
             &[OURS, &[ADAPTIVE], PERFTEST_RC, &["ucx-am_lat", "bare-verbs-rc"]],
