@@ -1,4 +1,4 @@
-//! Each messaging feature on real back ends and both routes: raw, by the command between hosts, and
+//! Each messaging feature on real back ends and each route: raw, by the command between hosts, and
 //! typed, between the brokers of one process.
 
 use std::time::Duration;

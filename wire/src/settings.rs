@@ -22,8 +22,9 @@ pub enum Routing {
     Multicast,
     /// Never.
     Link,
-    /// Like `Auto`, but a single other node is sent UDP datagrams of its own. That is quicker than
-    /// TCP for lone messages and after a loss, and slower for bulk. On RDMA it is `Auto`.
+    /// Like `Auto`, but a single other node is sent UDP datagrams of its own, and any that skip
+    /// beside it use their links. That is quicker than TCP for lone messages and after a loss, and
+    /// slower for bulk. On RDMA it is `Auto`.
     Unicast,
 }
 

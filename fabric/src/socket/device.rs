@@ -177,7 +177,8 @@ impl SocketDevice {
             ready.iter().map(|it| (Token(it.data.u64()), it.flags)).chain(outsider)
         {
             let Some(endpoint) = self.sockets.endpoint(token) else { continue };
-            if flags.contains(epoll::EventFlags::OUT) {
+            // An error spends a single watch for room too.
+            if flags.intersects(epoll::EventFlags::OUT | epoll::EventFlags::ERR) {
                 endpoint.resume_sending();
             }
             if endpoint.has_datagrams() {

@@ -149,7 +149,7 @@ impl Multicast for UdpMulticast {
                 self.own.replace(Some((group, unicast)));
             }
         }
-        self.entry.update(|id| id.groups.push(group));
+        self.entry.update(|id| id.groups.extend(group.is_multicast().then_some(group)));
         self.sockets.events.raise(self.token, EventKind::Joined { group });
         Ok(())
     }

@@ -244,6 +244,8 @@ impl<B: Payload> Outgoing<B> {
 
     pub fn handle_timeout(&mut self, now: Time) {
         let Some(due) = self.tail.take_due(now) else { return };
+        // A switch may drop a group in mid-flow. Unicast can wait for the nudge that ends the flow.
+        let is_pressing = self.group.is_multicast() || !self.tail.will_nudge();
         for member in &mut self.members {
             let Some(service) = &mut member.service else { continue };
             if member.received >= service.sent(&self.multicast) {
@@ -255,7 +257,7 @@ impl<B: Payload> Outgoing<B> {
                 Due::Probe if !answered => service.probe(),
                 Due::Probe => {}
             }
-            self.tail.plan_next_probe(now, service.is_on_multicast() && self.group.is_multicast());
+            self.tail.plan_next_probe(now, service.is_on_multicast() && is_pressing);
         }
     }
 }

@@ -8,8 +8,8 @@ const SHORTEST_WAIT: Duration = Duration::from_micros(50);
 const LONGEST_WAIT: Duration = Duration::from_millis(20);
 /// How long a node may give no status while there is data for it to acknowledge.
 const PATIENCE: Duration = Duration::from_millis(20);
-/// Only a real group is likely to fall silent in mid-flow. Elsewhere, asking again mostly frees memory.
-const PATIENCE_ELSEWHERE: Duration = Duration::from_millis(150);
+/// Where no loss would go unseen, asking again only frees memory sooner.
+const LONG_PATIENCE: Duration = Duration::from_millis(150);
 
 pub struct Tail {
     round_trip: Duration,
@@ -44,6 +44,10 @@ impl Tail {
         self.nudge_at = now + self.wait;
     }
 
+    pub fn will_nudge(&self) -> bool {
+        self.nudge_at != Time::NEVER
+    }
+
     /// It follows every send, so it computes nothing while a probe is planned.
     #[inline(always)]
     pub fn plan_first_probe(&mut self, now: Time) {
@@ -58,8 +62,8 @@ impl Tail {
     }
 
     /// For a node that has yet to acknowledge.
-    pub fn plan_next_probe(&mut self, now: Time, is_multicast: bool) {
-        let patience = if is_multicast { self.patience() } else { PATIENCE_ELSEWHERE };
+    pub fn plan_next_probe(&mut self, now: Time, is_pressing: bool) {
+        let patience = if is_pressing { self.patience() } else { LONG_PATIENCE };
         self.probe_at = self.probe_at.min(now + patience);
     }
 
