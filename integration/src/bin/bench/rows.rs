@@ -231,15 +231,15 @@ pub fn judge(readings: &Readings) -> Vec<Row> {
         rows.add(work.into(), ours, baseline, target);
     }
     // These baselines only spin, so they are held against our ways that do.
-    let spinning = |work: &str| readings.best(work, &[INLINE, OURS_MULTICAST[0]], P50);
-    for (route, floor) in [("multicast", "bare-verbs-multicast"), ("RC", "bare-verbs-rc")] {
-        let work = format!("verbs: round trip, {route}");
-        let bare = readings.figure(&work, floor, P50);
-        rows.add(format!("{work}, to bare {route}"), spinning(&work), bare, 1.15);
-    }
-    let ucx = readings.figure("verbs: round trip, RC", "ucx-am_lat", P50);
-    for work in ["verbs: round trip, multicast", "verbs: round trip, RC"] {
-        rows.add(format!("{work}, to UCX"), spinning(work), ucx.clone(), 1.0);
+    let (multicast, beside) = (OURS_MULTICAST[0], "verbs: round trip, multicast");
+    for (name, work, systems, target) in [
+        ("multicast, to bare multicast", beside, [multicast, "bare-verbs-multicast"], 1.15),
+        ("RC, to bare RC", BESIDE_UCX, [INLINE, "bare-verbs-rc"], 1.15),
+        ("multicast, to UCX", BESIDE_UCX, [multicast, "ucx-am_lat"], 1.0),
+        ("RC, to UCX", BESIDE_UCX, [INLINE, "ucx-am_lat"], 1.0),
+    ] {
+        let [ours, baseline] = systems.map(|it| readings.figure(work, it, P50));
+        rows.add(format!("verbs: round trip, {name}"), ours, baseline, target);
     }
     let [three, one] = ["verbs: three subscribers", "verbs: one subscriber"]
         .map(|work| readings.figure(work, TYPED, Bytes));

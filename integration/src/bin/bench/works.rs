@@ -24,6 +24,7 @@ pub const BESIDE_A_SKIPPER: [&str; 2] =
     ["one beside a stopped skipper", "two beside a stopped skipper"];
 pub const SCRAPED: &str = "one to one, 64 B, with metrics scraped";
 pub const BY_TURNS: &str = "round trip by turns";
+pub const BESIDE_UCX: &str = "verbs: round trip beside UCX";
 pub const AERON: &[&str] = &["aeron-unicast", "aeron-multicast"];
 pub const OTHER_PEERS: &[&str] = &["zenoh", "zeromq", "nats"];
 pub const FLOORS: &[&str] = &["bare-tcp", "bare-udp", "bare-multicast"];
@@ -175,16 +176,19 @@ fn on_verbs() -> Vec<Work> {
     let ping = Traffic { role: Role::Ping, ..of(64) };
     let paced = |receivers| Traffic { receivers, rate: Some(500.0), ..of(3000) };
     vec![
+        // With all these systems in turn, the stock tools do not finish.
         by_turns(
             "verbs: round trip, multicast",
             ping.clone(),
-            &[OURS_MULTICAST, &["ib_send_lat-ud", "bare-verbs-multicast"]],
+            &[&OURS_MULTICAST[..1], &["ib_send_lat-ud", "bare-verbs-multicast"]],
         ),
+        by_turns("verbs: round trip, RC", ping.clone(), &[&[INLINE, ADAPTIVE], PERFTEST_RC]),
         by_turns(
-            "verbs: round trip, RC",
-            ping,
-            &[OURS, &[ADAPTIVE], PERFTEST_RC, &["ucx-am_lat", "bare-verbs-rc"]],
+            BESIDE_UCX,
+            ping.clone(),
+            &[&[INLINE], &OURS_MULTICAST[..1], &["ucx-am_lat", "bare-verbs-rc"]],
         ),
+        work("verbs: round trip, own thread", ping, &[&[TYPED], &OURS_MULTICAST[1..]]),
         work("verbs: 64 B", of(64), &[OURS, &["ib_send_bw", "ucx-am_bw"]]),
         work("verbs: 1 MiB", of(1 << 20), &[OURS, &["ib_write_bw"]]),
         work("verbs: one subscriber", paced(1), &[&[TYPED]]),
