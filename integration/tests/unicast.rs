@@ -46,3 +46,20 @@ fn loss_is_repaired_and_a_path_that_fails_gives_way_to_the_link_until_it_works()
     let (published, tallies) = flow.finish();
     assert_eq!((tallies[0].received, tallies[0].missed), (published, 0));
 }
+
+#[test]
+#[ignore = "needs network namespaces: ./x test"]
+fn a_full_socket_that_is_told_of_a_closed_port_sends_again() {
+    let lab = Lab::start(Kind::Namespaces, 2);
+    // The kernel charges so much for short datagrams that one window of them fills the socket.
+    let variables = format!("{VARIABLES} FABRICAST_DATAGRAM_SIZE=512");
+    let flow = Flow::start(&lab, &variables, "--size 400");
+    goes_by(&flow, "Unicast");
+    lab.hosts[0].slow_sending();
+    goes_by(&flow, "Unicast");
+    lab.hosts[1].refuse_unicast_datagrams();
+    goes_by(&flow, "Link");
+
+    let (published, tallies) = flow.finish();
+    assert_eq!((tallies[0].received, tallies[0].missed), (published, 0));
+}

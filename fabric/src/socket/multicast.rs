@@ -33,8 +33,9 @@ pub struct UdpMulticast {
     queue: RefCell<VecDeque<SendRequest>>,
     progress: Progress,
     inlet: Inlet,
-    /// The nodes behind groups of one, and this node's own such group.
+    /// The way to each group of one.
     nodes: RefCell<FxHashMap<Ipv4Addr, Socket>>,
+    /// This node's own such group.
     own: RefCell<Option<(Ipv4Addr, Rc<UdpUnicast>)>>,
     entry: IdEntry,
 }

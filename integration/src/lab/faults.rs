@@ -34,6 +34,17 @@ impl Host {
         self.drop_arriving(&format!("{ours} numgen random mod 100 <= {}", percent - 1));
     }
 
+    /// Answers them as a closed port would.
+    pub fn refuse_unicast_datagrams(&self) {
+        self.add_rule(&format!("ip daddr {} ip protocol udp reject", self.address));
+    }
+
+    /// Holds what this host sends to 50 Mbit/s, so that its sockets fill. `mend` leaves it so.
+    pub fn slow_sending(&self) {
+        let queue = "tbf rate 50mbit burst 10k limit 90m";
+        self.run(&format!("tc qdisc replace dev {} root {queue}", self.interface));
+    }
+
     /// Drops all that comes from `other`, and nothing that goes to it.
     pub fn stop_hearing(&self, other: &Host) {
         self.drop_arriving(&format!("ip saddr {}", other.address));
