@@ -6,8 +6,9 @@ use super::log::{Cursor, Log};
 use crate::frame::ACKNOWLEDGE;
 use crate::{Exposure, LinkId, Payload};
 
-/// What one lane sends in one turn before others get theirs.
-const BYTES_PER_TURN: u64 = 256 << 10;
+/// What one lane sends in one turn before others get theirs. It is a little over the largest
+/// block, since a scrap that is left for the next turn costs a send of its own.
+const BYTES_PER_TURN: u64 = 320 << 10;
 
 /// While other streams are sending, only this much of a longer record is on its way. Whatever fills
 /// the buffers of the kernels and switches delays their messages.
