@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
+use crate::unicast::is_group_of_one;
 use crate::{Difference, Name, Refusal, Topic, TypeTag};
 
 /// Something that happened to the broker or the cluster.
@@ -80,7 +81,7 @@ impl fmt::Display for Event {
             Self::RouteChanged { node, route: Route::Unicast, .. } => {
                 write!(f, "{node} is served by unicast")
             }
-            Self::RouteChanged { node, group, .. } if !group.is_multicast() => {
+            Self::RouteChanged { node, group, .. } if is_group_of_one(*group) => {
                 write!(f, "{node} hears no unicast on its UDP port and is served by link")
             }
             Self::RouteChanged { node, group, route: Route::Link } => {
@@ -137,7 +138,7 @@ pub enum Route {
 
 impl Route {
     pub(crate) fn through(group: Ipv4Addr) -> Self {
-        if group.is_multicast() { Self::Multicast } else { Self::Unicast }
+        if is_group_of_one(group) { Self::Unicast } else { Self::Multicast }
     }
 }
 
@@ -160,7 +161,9 @@ impl fmt::Display for Resource {
         match self {
             Self::Device => f.write_str("the device"),
             Self::Multicast => f.write_str("multicast"),
-            Self::Group(group) if !group.is_multicast() => f.write_str("a UDP socket for unicast"),
+            Self::Group(group) if is_group_of_one(*group) => {
+                f.write_str("a UDP socket for unicast")
+            }
             Self::Group(group) => write!(f, "group {group}"),
             Self::Link(node) => write!(f, "the link to {node}"),
         }

@@ -5,6 +5,7 @@ use std::net::Ipv4Addr;
 use std::time::Duration;
 
 use crate::control::{Control, PathState};
+use crate::unicast::is_group_of_one;
 use crate::{Backoff, MAX_GROUPS, Membership, NodeId, Order, Route, StreamId, Time};
 
 const SLOWEST_BEACON: Duration = Duration::from_secs(1);
@@ -189,7 +190,7 @@ impl Groups {
     /// A publisher's node says what it wants of this one.
     pub fn asked(&mut self, host: NodeId, address: Ipv4Addr, state: PathState, now: Time) {
         let others = self.groups.iter().filter(|(at, it)| **at != address && !it.hosts.is_empty());
-        let alike = others.filter(|(at, _)| at.is_multicast() == address.is_multicast());
+        let alike = others.filter(|(at, _)| is_group_of_one(**at) == is_group_of_one(address));
         let has_room = alike.count() < MAX_GROUPS.into();
         let group = self.groups.entry(address).or_insert_with(Group::new);
         match state {

@@ -164,7 +164,9 @@ impl fmt::Display for RouteChange {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let fate = |is_present: &bool| if *is_present { "added" } else { "removed" };
         match self {
-            Self::Node { broker, node, group, route } if !group.is_multicast() => {
+            Self::Node { broker, node, group, route }
+                if fabricast_wire::is_group_of_one(*group) =>
+            {
                 write!(f, "{broker} serves {node} by {route}")
             }
             Self::Node { broker, node, group, route } => {

@@ -41,6 +41,7 @@ use crate::incoming::{Budget, Incoming};
 use crate::interner::Interner;
 use crate::mesh::{self, Mesh, USUAL_QUEUE};
 use crate::unicast::group_of_one;
+use crate::unicast::is_group_of_one;
 use crate::{
     Backoff, Event, Fault, LinkId, Membership, Memory, NodeId, Order, Output, Refusal, Settings,
     Source, Stats, StreamId, Subscribers, SubscriptionId, Table, Time, TypeTag,
@@ -356,7 +357,7 @@ impl<M: Memory, S: Subscribers<M::Bytes>> Node<M, S> {
     fn locate(&self, group: Ipv4Addr, membership: Membership) -> Option<Membership> {
         let is_meant = |node: &SocketAddr| group_of_one(*node) == group;
         match membership {
-            _ if group.is_multicast() => Some(membership),
+            _ if !is_group_of_one(group) => Some(membership),
             Membership::Full => self.mesh.address().filter(is_meant).map(Membership::ListenAt),
             _ => self.mesh.addresses().find(is_meant).map(Membership::SendTo),
         }

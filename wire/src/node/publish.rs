@@ -10,7 +10,7 @@ use super::sides::Side;
 use crate::control::{Control, Status};
 use crate::outgoing::{Extras, Member, Notice, Outgoing};
 use crate::record::{self, END, Header};
-use crate::unicast::group_of_one;
+use crate::unicast::{group_of_one, is_group_of_one};
 use crate::{
     Audience, Event, Memory, Name, NodeId, Output, Position, Roll, Route, Routing, StreamId,
     Subscribers, Terms, Topic, TypeTag,
@@ -135,7 +135,7 @@ impl<M: Memory, S: Subscribers<M::Bytes>> Node<M, S> {
             node: self.mesh.name_of(member.node).clone(),
             subscribers: counted(member, true),
             queue: None,
-            route: member.on_multicast().map_or(Route::Link, |_| Route::through(outgoing.group)),
+            route: member.in_group().map_or(Route::Link, |_| Route::through(outgoing.group)),
             behind: outgoing.log.end().offset - member.received,
             skips: member.lossless().next().is_none(),
             is_overtaken: member.overtaken_until.is_some(),
@@ -263,7 +263,11 @@ impl<M: Memory, S: Subscribers<M::Bytes>> Node<M, S> {
         };
         let wanted: BTreeSet<_> = remote.filter(is_worth_it).map(|member| member.node).collect();
         let one = wanted.first().filter(|_| is_one).and_then(|&node| self.mesh.address_of(node));
-        let group = one.map_or_else(|| self.settings.group_of(&outgoing.topic), group_of_one);
+        let group = match one {
+            Some(address) => group_of_one(address),
+            None if is_group_of_one(outgoing.group) => self.settings.group_of(&outgoing.topic),
+            None => outgoing.group,
+        };
         if group != outgoing.group {
             std::mem::take(paths)
                 .into_iter()

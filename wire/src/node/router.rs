@@ -10,6 +10,7 @@ use crate::control::Control;
 use crate::frame::{DATA_HEADER, Data, REPAIR};
 use crate::outgoing::{Port, Sink, Target};
 use crate::record::ALIGN;
+use crate::unicast::is_group_of_one;
 use crate::{Destination, Exposure, Outlets, Payload, Stats, StreamId, Way};
 
 pub struct Router<'a, B, O> {
@@ -49,7 +50,7 @@ impl<B: Payload, O: Outlets<B>> Sink<B> for Router<'_, B, O> {
             }
             Target::Link(link) => (Destination::Link(link), &mut stats.bytes_sent_by_link),
             Target::Repair(link) => (Destination::Link(link), &mut stats.bytes_sent_as_repair),
-            Target::Group(group) if !group.is_multicast() => {
+            Target::Group(group) if is_group_of_one(group) => {
                 (Destination::Group(group), &mut stats.bytes_sent_by_unicast)
             }
             Target::Group(group) => (Destination::Group(group), &mut stats.bytes_sent_by_multicast),

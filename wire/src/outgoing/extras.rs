@@ -65,7 +65,7 @@ struct HoldLimit {
 struct Hold {
     until: Time,
     end: u64,
-    multicast: u64,
+    group_sent: u64,
 }
 
 impl<B: Payload> Extras<B> {
@@ -240,19 +240,18 @@ impl<B: Payload> Outgoing<B> {
             _ => {}
         }
         if is_waiting {
-            let (until, multicast) = (now + limit.longest, self.multicast.cursor.offset);
-            limit.hold.get_or_insert(Hold { until, end: allowed, multicast });
+            let (until, group_sent) = (now + limit.longest, self.group_lane.cursor.offset);
+            limit.hold.get_or_insert(Hold { until, end: allowed, group_sent });
         }
         let until = limit.hold.map(|hold| hold.until);
         extras.wake_by(until);
     }
 
     fn overtake_members(&mut self, hold: Hold) -> Vec<NodeId> {
-        // On multicast all wait for the slowest, which has either stopped answering or no credit.
-        let standing =
-            |it: &Member| Some((it.received >= hold.multicast, it.on_multicast()?.limit));
+        // In a group all wait for the slowest, which has either stopped answering or no credit.
+        let standing = |it: &Member| Some((it.received >= hold.group_sent, it.in_group()?.limit));
         let late = || self.members.iter().filter(|it| it.needs() < hold.end);
-        let (worst, sent) = (late().filter_map(standing).min(), self.multicast.cursor.offset);
+        let (worst, sent) = (late().filter_map(standing).min(), self.group_lane.cursor.offset);
         let is_to_blame = |it: &&mut Member| {
             let is_slowest =
                 |it @ (answers, limit): (bool, u64)| !answers || limit <= sent || Some(it) == worst;

@@ -153,8 +153,8 @@ impl Member {
         offered.map(|each| each.start.offset).fold(u64::MAX, Ord::min)
     }
 
-    pub fn on_multicast(&self) -> Option<&Service> {
-        self.service.as_ref().filter(|service| service.is_on_multicast())
+    pub fn in_group(&self) -> Option<&Service> {
+        self.service.as_ref().filter(|service| service.is_in_group())
     }
 }
 
@@ -179,13 +179,13 @@ impl Service {
         }
     }
 
-    pub fn is_on_multicast(&self) -> bool {
+    pub fn is_in_group(&self) -> bool {
         self.direct.end != u64::MAX
     }
 
     /// The link catches up with the group, and then carries only repairs.
-    pub fn move_to_multicast(&mut self, multicast: &Lane) {
-        self.direct.end = self.lane.cursor.offset.max(multicast.cursor.offset);
+    pub fn move_to_group(&mut self, group_lane: &Lane) {
+        self.direct.end = self.lane.cursor.offset.max(group_lane.cursor.offset);
     }
 
     #[inline]
@@ -203,12 +203,12 @@ impl Service {
     }
 
     /// The end of what was sent to the node by either route.
-    pub fn sent(&self, multicast: &Lane) -> u64 {
-        let by_multicast = if self.is_on_multicast() { multicast.cursor.offset } else { 0 };
-        self.lane.cursor.offset.max(by_multicast)
+    pub fn sent(&self, group_lane: &Lane) -> u64 {
+        let by_group = if self.is_in_group() { group_lane.cursor.offset } else { 0 };
+        self.lane.cursor.offset.max(by_group)
     }
 
-    /// Queues the part of a hole that multicast should have filled, and gives its size.
+    /// Queues the part of a hole that the group should have filled, and gives its size.
     pub fn repair(&mut self, hole: Range<u64>) -> u64 {
         let hole = hole.start.max(self.direct.end)..hole.end;
         if hole.is_empty() {
@@ -240,7 +240,7 @@ impl Service {
         &mut self,
         received: u64,
         log: &Log<B>,
-        multicast: &Lane,
+        group_lane: &Lane,
         Requests { acknowledge_every, flush_to, allowed }: Requests,
         sink: &mut impl Sink<B>,
     ) -> Progress {
@@ -264,7 +264,7 @@ impl Service {
                 unfinished => return unfinished,
             }
         }
-        if self.probe == Probe::Due && self.send_probe(multicast, sink).is_none() {
+        if self.probe == Probe::Due && self.send_probe(group_lane, sink).is_none() {
             return Progress::Blocked;
         }
         Progress::Done
@@ -272,9 +272,9 @@ impl Service {
 
     /// `None` if there is no room.
     #[cold]
-    fn send_probe<B>(&mut self, multicast: &Lane, sink: &mut impl Sink<B>) -> Option<()> {
+    fn send_probe<B>(&mut self, group_lane: &Lane, sink: &mut impl Sink<B>) -> Option<()> {
         let mut port = sink.open(self.target()).filter(|port| port.room().is_some())?;
-        port.send(self.sent(multicast), PROBE, None);
+        port.send(self.sent(group_lane), PROBE, None);
         self.probe = Probe::Sent;
         Some(())
     }

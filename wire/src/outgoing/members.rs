@@ -123,7 +123,7 @@ impl<B: Payload> Outgoing<B> {
         if service.needs_its_lane() {
             service.lane.skip_to(&self.log, member.received);
         }
-        if service.is_on_multicast() {
+        if service.is_in_group() {
             self.tail.observe(round_trip);
         }
         if let Some(extras) = &mut self.extras
@@ -134,16 +134,16 @@ impl<B: Payload> Outgoing<B> {
         std::mem::replace(&mut member.skipped, status.skipped) < status.skipped
     }
 
-    /// True if multicast lost some of the hole.
+    /// True if the group lost some of the hole.
     pub fn repair(&mut self, node: NodeId, hole: Range<u64>) -> bool {
         let Some(index) = self.index_of(node) else { return false };
-        let sharers = self.members.iter().filter_map(Member::on_multicast).count().max(1) as u64;
+        let sharers = self.members.iter().filter_map(Member::in_group).count().max(1) as u64;
         let sets_pace = self.members[index].is_waited_for() || !self.has_pacers();
         let Member { service: Some(service), received, .. } = &mut self.members[index] else {
             return false;
         };
         let lost =
-            service.repair(hole.start.max(*received)..hole.end.min(self.multicast.cursor.offset));
+            service.repair(hole.start.max(*received)..hole.end.min(self.group_lane.cursor.offset));
         if lost > 0 && sets_pace {
             // Averaged, or a large audience would close the window with loss that each can bear.
             self.window.lost(lost / sharers);
@@ -156,17 +156,17 @@ impl<B: Payload> Outgoing<B> {
         self.members.iter().any(Member::is_waited_for)
     }
 
-    /// Chooses each node's route. `hears` gives the capacity of one that multicast may serve.
+    /// Chooses each node's route. `hears` gives the capacity of one that the group may serve.
     pub fn route(&mut self, hears: impl Fn(NodeId) -> Option<(u64, Duration)>) {
-        let mut in_use = self.members.iter().any(|member| member.on_multicast().is_some());
+        let mut in_use = self.members.iter().any(|member| member.in_group().is_some());
         let (mut ceiling, has_pacers) = (self.send_buffer, self.has_pacers());
         for member in &mut self.members {
             let sets_pace = member.is_waited_for() || !has_pacers;
             let Some(service) = &mut member.service else { continue };
             let Some((capacity, round_trip)) = hears(member.node) else {
-                if service.is_on_multicast() {
+                if service.is_in_group() {
                     let (link, limit, sent) =
-                        (service.link, service.limit, service.sent(&self.multicast));
+                        (service.link, service.limit, service.sent(&self.group_lane));
                     *service = Service::by_link(link, &self.log, member.received, limit, sent);
                 }
                 continue;
@@ -175,10 +175,10 @@ impl<B: Payload> Outgoing<B> {
                 ceiling = ceiling.min(capacity);
             }
             if !std::mem::replace(&mut in_use, true) {
-                self.multicast = Lane::starting_at(service.lane.cursor);
+                self.group_lane = Lane::starting_at(service.lane.cursor);
             }
-            if !service.is_on_multicast() {
-                service.move_to_multicast(&self.multicast);
+            if !service.is_in_group() {
+                service.move_to_group(&self.group_lane);
                 self.tail.observe(round_trip);
             }
         }

@@ -29,6 +29,7 @@ pub use queue::{Queue, Worker};
 use tail::{Due, Tail};
 use window::Window;
 
+use crate::unicast::is_group_of_one;
 use crate::{LinkId, NodeId, Payload, Release, Time, Topic, TypeTag};
 
 pub struct Outgoing<B> {
@@ -47,9 +48,9 @@ pub struct Outgoing<B> {
     held_by: Option<NodeId>,
     flush_to: u64,
     lanes: Lanes,
-    multicast: Lane,
-    /// The least that a node on multicast had when last looked at.
-    multicast_floor: u64,
+    group_lane: Lane,
+    /// The least that a node in the group had when last looked at.
+    group_floor: u64,
     window: Window,
     tail: Tail,
 }
@@ -57,7 +58,7 @@ pub struct Outgoing<B> {
 /// Which lanes reached all members at the stream's last turn.
 #[derive(Clone, Copy)]
 enum Lanes {
-    Multicast,
+    Group,
     /// That of the first member, when no other is served.
     Link(LinkId),
     Other,
@@ -79,8 +80,8 @@ impl<B: Payload> Outgoing<B> {
             held_by: None,
             flush_to: 0,
             lanes: Lanes::Other,
-            multicast: Lane::default(),
-            multicast_floor: 0,
+            group_lane: Lane::default(),
+            group_floor: 0,
             window: Window::new(),
             tail: Tail::new(),
         }
@@ -125,7 +126,7 @@ impl<B: Payload> Outgoing<B> {
 
     #[inline(never)]
     fn find_holder(&mut self) -> Option<Option<NodeId>> {
-        // On multicast all have as much as the one that is out of credit.
+        // In a group all have as much as the one that is out of credit.
         let limit = |it: &Member| it.service.as_ref().map(|service| service.limit);
         let members = self.members.iter().map(|it| (it.needs(), limit(it), it.node));
         let queues = self.extras.iter().flat_map(|it| &it.queues).filter(|it| !it.is_overtaken);
@@ -147,8 +148,8 @@ impl<B: Payload> Outgoing<B> {
     #[inline(always)]
     pub fn send_if_clear(&mut self, now: Time, sink: &mut impl Sink<B>) -> Option<()> {
         match self.lanes {
-            Lanes::Multicast => {
-                self.multicast.send_if_clear(&self.log, Target::Group(self.group), sink)?;
+            Lanes::Group => {
+                self.group_lane.send_if_clear(&self.log, Target::Group(self.group), sink)?;
                 self.tail.nudge_soon(now);
             }
             Lanes::Link(link) => {
@@ -172,18 +173,18 @@ impl<B: Payload> Outgoing<B> {
                 progress = progress.max(service.send(
                     *received,
                     &self.log,
-                    &self.multicast,
+                    &self.group_lane,
                     requests,
                     sink,
                 ));
                 needs_links |= service.needs_its_lane();
             }
-            if service.is_on_multicast() {
+            if service.is_in_group() {
                 (floor, credit) = (floor.min(*received), credit.min(service.limit));
             }
         }
         if self.extras.is_some() {
-            (floor, credit) = self.multicast_pacers().unwrap_or((floor, credit));
+            (floor, credit) = self.group_pacers().unwrap_or((floor, credit));
         }
         let by_link = sink.taken();
         if floor != u64::MAX {
@@ -199,7 +200,7 @@ impl<B: Payload> Outgoing<B> {
         let has_queues = self.extras.as_ref().is_some_and(|it| !it.queues.is_empty());
         self.lanes = match (&self.members[..], floor != u64::MAX) {
             _ if progress != Progress::Done || has_queues => Lanes::Other,
-            (_, true) if !needs_links => Lanes::Multicast,
+            (_, true) if !needs_links => Lanes::Group,
             ([Member { service: Some(first), .. }, rest @ ..], false)
                 if rest.iter().all(|it| it.service.is_none()) =>
             {
@@ -210,10 +211,10 @@ impl<B: Payload> Outgoing<B> {
         progress
     }
 
-    /// Multicast keeps the pace of the slowest that is waited for or, with none, of the fastest.
+    /// A group keeps the pace of the slowest that is waited for or, with none, of the fastest.
     #[inline(never)]
-    fn multicast_pacers(&self) -> Option<(u64, u64)> {
-        let bounds = |it: &Member| Some((it.received, it.on_multicast()?.limit));
+    fn group_pacers(&self) -> Option<(u64, u64)> {
+        let bounds = |it: &Member| Some((it.received, it.in_group()?.limit));
         let waited_for = self.members.iter().filter(|it| it.is_waited_for()).filter_map(bounds);
         let slowest = waited_for.reduce(|a, b| (a.0.min(b.0), a.1.min(b.1)));
         let all = self.members.iter().filter_map(bounds);
@@ -221,14 +222,14 @@ impl<B: Payload> Outgoing<B> {
     }
 
     fn send_to_group(&mut self, floor: u64, credit: u64, sink: &mut impl Sink<B>) -> Progress {
-        self.window.acknowledged(floor.saturating_sub(self.multicast_floor));
-        self.multicast_floor = floor;
-        self.multicast.skip_to(&self.log, floor);
+        self.window.acknowledged(floor.saturating_sub(self.group_floor));
+        self.group_floor = floor;
+        self.group_lane.skip_to(&self.log, floor);
         let (size, flush_to) = (self.window.size(), self.flush_to);
         let (received, acknowledge_every, allowed) = (floor, size / 4, self.allowed());
         let (window, credit) = (allowed.min(floor + size), allowed.min(credit));
         let bounds = Bounds { received, credit, window, acknowledge_every, flush_to };
-        self.multicast.send(&self.log, &bounds, Target::Group(self.group), sink)
+        self.group_lane.send(&self.log, &bounds, Target::Group(self.group), sink)
     }
 
     /// The only timer that [`send_if_clear`](Self::send_if_clear) moves.
@@ -245,19 +246,19 @@ impl<B: Payload> Outgoing<B> {
     pub fn handle_timeout(&mut self, now: Time) {
         let Some(due) = self.tail.take_due(now) else { return };
         // A switch may drop a group in mid-flow. Unicast can wait for the nudge that ends the flow.
-        let is_pressing = self.group.is_multicast() || !self.tail.will_nudge();
+        let is_pressing = !is_group_of_one(self.group) || !self.tail.will_nudge();
         for member in &mut self.members {
             let Some(service) = &mut member.service else { continue };
-            if member.received >= service.sent(&self.multicast) {
+            if member.received >= service.sent(&self.group_lane) {
                 continue;
             }
             let answered = std::mem::take(&mut service.answered);
             match due {
-                Due::Nudge => self.multicast.nudge |= service.is_on_multicast(),
+                Due::Nudge => self.group_lane.nudge |= service.is_in_group(),
                 Due::Probe if !answered => service.probe(),
                 Due::Probe => {}
             }
-            self.tail.plan_next_probe(now, service.is_on_multicast() && is_pressing);
+            self.tail.plan_next_probe(now, service.is_in_group() && is_pressing);
         }
     }
 }

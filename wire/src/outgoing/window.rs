@@ -1,4 +1,4 @@
-//! How much multicast may be unacknowledged.
+//! How much of what goes to a group may be unacknowledged.
 
 const SMALLEST: u64 = 32 << 10;
 
