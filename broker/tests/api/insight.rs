@@ -64,6 +64,21 @@ fn the_table_of_ids_follows_sockets_as_they_come_and_go() {
 }
 
 #[test]
+fn the_table_of_ids_has_the_sockets_of_unicast_while_they_are_used() {
+    let cluster = Cluster::new().with("route", "unicast");
+    let (a, b) = (cluster.start("a"), cluster.start("b"));
+    let ends = |broker: &Broker| {
+        let datagrams = broker.ids().into_iter().filter(|id| id.owner == Some(Actor::Multicast));
+        datagrams.skip(1).map(|id| id.destination.or(id.source)).collect::<Vec<_>>()
+    };
+    let publisher = a.publisher::<[u8]>("ticks").unwrap();
+    let subscriber = b.subscribe::<[u8]>("ticks").unwrap();
+    wait_until(|| ends(&a) == [b.address()] && ends(&b) == [b.address()]);
+    drop((publisher, subscriber));
+    wait_until(|| ends(&a).is_empty() && ends(&b).is_empty());
+}
+
+#[test]
 fn an_observer_sees_every_topic_and_who_holds_whom_back_and_is_not_noticed() {
     let cluster = Cluster::new().with("send_buffer", "64KiB");
     let (a, b) = (cluster.start("a"), cluster.start("b"));

@@ -3,10 +3,11 @@
 use std::cell::{Cell, RefCell};
 use std::collections::VecDeque;
 use std::io;
-use std::net::{Ipv4Addr, Ipv6Addr};
+use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::os::fd::{AsFd, BorrowedFd};
 use std::rc::Rc;
 
+use fabricast_wire::is_group_of_one;
 use rustc_hash::FxHashMap;
 use socket2::Socket;
 
@@ -34,9 +35,9 @@ pub struct UdpMulticast {
     progress: Progress,
     inlet: Inlet,
     /// The way to each group of one.
-    nodes: RefCell<FxHashMap<Ipv4Addr, Socket>>,
+    nodes: RefCell<FxHashMap<Ipv4Addr, (Socket, IdEntry)>>,
     /// This node's own such group.
-    own: RefCell<Option<(Ipv4Addr, Rc<UdpUnicast>)>>,
+    own: RefCell<Option<(Ipv4Addr, Rc<UdpUnicast>, IdEntry)>>,
     entry: IdEntry,
 }
 
@@ -70,6 +71,12 @@ impl UdpMulticast {
         Ok(multicast)
     }
 
+    fn enter(&self, source: Option<SocketAddr>, destination: Option<SocketAddr>) -> IdEntry {
+        let entry = self.sockets.ids.enter(self.token, PortSpace::Udp, IdState::AddrBound);
+        entry.update(|id| (id.source, id.destination) = (source, destination));
+        entry
+    }
+
     /// Looping back makes a member of the group read all that it sends.
     fn may_be_wanted_here(&self, group: Ipv4Addr) -> bool {
         let Sockets { local_links, tuning, .. } = &*self.sockets;
@@ -83,10 +90,10 @@ impl UdpMulticast {
             let most = if self.segmenting.get() { MAX_SEGMENTS } else { 1 };
             let train = Train::at_front(queue.iter().take(most).map(|it| (it.to, it.size())));
             let nodes = self.nodes.borrow();
-            let own_socket = nodes.get(&group);
+            let own_socket = nodes.get(&group).map(|(socket, _)| socket);
             let sent = match own_socket {
                 Some(socket) => train.send(socket, None, queue.iter()),
-                None if group.is_multicast() => {
+                None if !is_group_of_one(group) => {
                     self.udp.loop_back(self.may_be_wanted_here(group))?;
                     train.send(&self.udp.socket, Some(self.udp.address_of(group)), queue.iter())
                 }
@@ -141,16 +148,18 @@ impl Multicast for UdpMulticast {
             Membership::SendTo(node) => {
                 let socket =
                     udp::connect(&self.sockets, node).doing("open a UDP socket to a node")?;
-                self.nodes.borrow_mut().insert(group, socket);
+                let source = socket.local_addr().ok().and_then(|it| it.as_socket());
+                let entry = self.enter(source, Some(node));
+                self.nodes.borrow_mut().insert(group, (socket, entry));
             }
             Membership::ListenAt(address) => {
                 // First, because the new one takes over its token.
                 self.own.take();
                 let unicast = UdpUnicast::open(&self.sockets, Token(!self.token.0), address)?;
-                self.own.replace(Some((group, unicast)));
+                self.own.replace(Some((group, unicast, self.enter(Some(address), None))));
             }
         }
-        self.entry.update(|id| id.groups.extend(group.is_multicast().then_some(group)));
+        self.entry.update(|id| id.groups.extend((!is_group_of_one(group)).then_some(group)));
         self.sockets.events.raise(self.token, EventKind::Joined { group });
         Ok(())
     }
@@ -165,7 +174,7 @@ impl Multicast for UdpMulticast {
             // The queue may have been waiting for room in that socket.
             self.resume_sending();
         }
-        self.own.borrow_mut().take_if(|(own, _)| *own == group);
+        self.own.borrow_mut().take_if(|(own, ..)| *own == group);
         // It fails if we were no member, which is what the caller wants.
         let _ = self.udp.set_member(group, false);
     }
