@@ -16,7 +16,7 @@ use crate::{Config, Error, Idle};
 /// How often a driver that does not sleep lets the actors handle control work. On a slow processor
 /// it is less often, so that they take a hundredth of the time.
 const CONTROL_INTERVAL: Duration = Duration::from_millis(1);
-const LONGEST_CONTROL_INTERVAL: Duration = Duration::from_millis(10);
+const LONGEST_CONTROL_INTERVAL: Duration = Duration::from_millis(50);
 /// Control work that is due waits this long for the first idle turn after a busy one. That follows
 /// a send, and no answer can have come yet.
 const LONGEST_WAIT_FOR_A_LULL: Duration = Duration::from_micros(250);
@@ -42,6 +42,7 @@ pub struct Driver {
     idle: Idle,
     patience: Patience,
     control_at: Time,
+    last_control_took: Duration,
     /// Of the last turn, while control work is due.
     was_busy: bool,
     actors: LocalSet,
@@ -65,6 +66,7 @@ impl Driver {
             idle,
             patience: Patience::Idle(config.shutdown_timeout),
             control_at,
+            last_control_took: Duration::ZERO,
             was_busy: false,
             actors,
             runtime,
@@ -91,7 +93,10 @@ impl Driver {
         let start = Instant::now();
         // Either yield has the runtime poll for I/O, but tokio's own would allocate.
         self.actors.block_on(&self.runtime, futures_lite::future::yield_now());
-        let interval = (start.elapsed() * 100).clamp(CONTROL_INTERVAL, LONGEST_CONTROL_INTERVAL);
+        let took = start.elapsed();
+        // The shorter of two, since one that had work, or was preempted, should not delay the next.
+        let cost = std::mem::replace(&mut self.last_control_took, took).min(took);
+        let interval = (cost * 100).clamp(CONTROL_INTERVAL, LONGEST_CONTROL_INTERVAL);
         (self.control_at, self.was_busy) = (now + interval, false);
     }
 
