@@ -9,6 +9,43 @@ pub fn last_number(output: &str, label: &str) -> Option<u64> {
     words.find_map(|mut words| words.nth(1)?.parse().ok())
 }
 
+/// What one program has printed since some moment.
+pub struct Since<'a> {
+    pub program: &'a Process<'a>,
+    start: usize,
+}
+
+impl<'a> Since<'a> {
+    pub fn now(program: &'a Process<'a>) -> Self {
+        Self { program, start: program.output().len() }
+    }
+
+    pub fn its_start(program: &'a Process<'a>) -> Self {
+        Self { program, start: 0 }
+    }
+
+    /// Waits for a line with all these words.
+    #[track_caller]
+    pub fn shows(&self, words: &[&str]) {
+        self.program.wait_for(&format!("{words:?}"), |output| {
+            output[self.start..]
+                .lines()
+                .any(|line| words.iter().all(|it| line.contains(it)))
+                .then_some(())
+        });
+    }
+
+    pub fn count(&self, words: &str) -> usize {
+        self.program.output()[self.start..].matches(words).count()
+    }
+
+    pub fn shows_repairs(&self) {
+        let before = last_number(&self.program.output()[..self.start], "repaired");
+        self.program
+            .wait_for("repairs", |output| (last_number(output, "repaired") > before).then_some(()));
+    }
+}
+
 pub struct Flow<'a> {
     /// The publisher first, each on the host with the same index.
     pub programs: Vec<Process<'a>>,

@@ -3,8 +3,8 @@
 
 use std::time::{Duration, Instant};
 
-use fabricast_integration::flow::{Flow, last_number};
-use fabricast_integration::lab::{Host, Kind, Lab, Process, wait_until};
+use fabricast_integration::flow::{Flow, Since, last_number};
+use fabricast_integration::lab::{Host, Kind, Lab, wait_until};
 use fabricast_integration::on_both_back_ends;
 
 const PACE: &str = "--size 1000 --rate 500";
@@ -13,39 +13,6 @@ const PATIENT: &str = "FABRICAST_PEER_TIMEOUT=60s";
 const IMPATIENT: &str = "FABRICAST_PEER_TIMEOUT=3s";
 /// The group that the topic `numbers` is hashed to.
 const GROUP: &str = "239.192.76.11";
-
-/// What one program has printed since a fault struck.
-struct Since<'a> {
-    program: &'a Process<'a>,
-    start: usize,
-}
-
-impl<'a> Since<'a> {
-    fn now(program: &'a Process<'a>) -> Self {
-        Self { program, start: program.output().len() }
-    }
-
-    /// Waits for a line with all these words.
-    #[track_caller]
-    fn shows(&self, words: &[&str]) {
-        self.program.wait_for(&format!("{words:?}"), |output| {
-            output[self.start..]
-                .lines()
-                .any(|line| words.iter().all(|it| line.contains(it)))
-                .then_some(())
-        });
-    }
-
-    fn count(&self, words: &str) -> usize {
-        self.program.output()[self.start..].matches(words).count()
-    }
-
-    fn shows_repairs(&self) {
-        let before = last_number(&self.program.output()[..self.start], "repaired");
-        self.program
-            .wait_for("repairs", |output| (last_number(output, "repaired") > before).then_some(()));
-    }
-}
 
 struct Strike<'a> {
     host: &'a Host,
@@ -336,7 +303,7 @@ on_verbs!(
                 &format!("{PATIENT} FABRICAST_PEERS={}", lab.hosts[2].address),
                 PACE,
             );
-            let victim = Since { program: &flow.programs[side], start: 0 };
+            let victim = Since::its_start(&flow.programs[side]);
             victim.shows(&[&format!("group {group} failed: MULTICAST_ERROR")]);
             drop(crowd);
             victim.shows(&[&format!("group {group} recovered from MULTICAST_ERROR")]);

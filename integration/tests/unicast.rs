@@ -1,22 +1,13 @@
 //! Faults on a real kernel while one subscriber is sent UDP datagrams of its own.
 
-use fabricast_integration::flow::{Flow, last_number};
+use fabricast_integration::flow::{Flow, Since};
 use fabricast_integration::lab::{Kind, Lab};
 
 const VARIABLES: &str = "FABRICAST_ROUTE=unicast FABRICAST_PEER_TIMEOUT=60s";
 
-/// Waits for a new report of the publisher that is as wanted.
-#[track_caller]
-fn reports(flow: &Flow, what: &str, is_wanted: impl Fn(&str) -> bool) {
-    let start = flow.programs[0].output().len();
-    flow.programs[0].wait_for(what, |output| {
-        output[start..].lines().any(|it| it.starts_with("routes") && is_wanted(it)).then_some(())
-    });
-}
-
 #[track_caller]
 fn goes_by(flow: &Flow, route: &str) {
-    reports(flow, route, |line| line.contains(&format!("host2={route}")));
+    Since::now(&flow.programs[0]).shows(&["routes", &format!("host2={route}")]);
     flow.wait_for_progress();
 }
 
@@ -30,9 +21,9 @@ fn loss_is_repaired_and_a_path_that_fails_gives_way_to_the_link_until_it_works()
     subscriber.block_multicast();
     goes_by(&flow, "Unicast");
 
-    let repaired = last_number(&flow.programs[0].output(), "repaired");
+    let publisher = Since::now(&flow.programs[0]);
     subscriber.lose_unicast_datagrams(20);
-    reports(&flow, "repairs", |line| last_number(line, "repaired") > repaired);
+    publisher.shows_repairs();
     subscriber.lose_unicast_datagrams(100);
     goes_by(&flow, "Link");
     subscriber.mend();

@@ -29,14 +29,18 @@ impl Host {
         self.drop_arriving("ip daddr 224.0.0.0/4");
     }
 
+    fn unicast_datagrams(&self) -> String {
+        format!("ip daddr {} ip protocol udp", self.address)
+    }
+
     pub fn lose_unicast_datagrams(&self, percent: u32) {
-        let ours = format!("ip daddr {} ip protocol udp", self.address);
+        let ours = self.unicast_datagrams();
         self.drop_arriving(&format!("{ours} numgen random mod 100 <= {}", percent - 1));
     }
 
     /// Answers them as a closed port would.
     pub fn refuse_unicast_datagrams(&self) {
-        self.add_rule(&format!("ip daddr {} ip protocol udp reject", self.address));
+        self.add_rule(&format!("{} reject", self.unicast_datagrams()));
     }
 
     /// Holds what this host sends to 50 Mbit/s, so that its sockets fill. `mend` leaves it so.
