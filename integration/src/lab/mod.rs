@@ -4,6 +4,7 @@
 
 mod faults;
 mod host;
+mod monitor;
 mod process;
 mod shell;
 
@@ -18,6 +19,7 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
 pub use host::Host;
+use monitor::Monitor;
 pub use process::Process;
 use shell::{Shell, quoted};
 
@@ -51,6 +53,7 @@ pub struct Lab {
     folder: PathBuf,
     switch: Arc<Shell>,
     switch_process: Child,
+    monitors: Vec<Monitor>,
 }
 
 /// Where cargo has put the workspace's binaries.
@@ -89,7 +92,8 @@ impl Lab {
             "trap 'rm -rf \"$PWD\"; kill -KILL 0' EXIT; PATH={}:$PATH:/usr/sbin:/sbin",
             text(&programs())
         ));
-        let mut lab = Self { hosts: Vec::new(), kind, folder, switch, switch_process };
+        let mut lab =
+            Self { hosts: Vec::new(), kind, folder, switch, switch_process, monitors: Vec::new() };
         if kind != Kind::Loopback {
             lab.switch.run(
                 "mount -t tmpfs run /run &&
@@ -106,6 +110,8 @@ impl Lab {
         if kind == Kind::SoftRoce {
             lab.hosts.iter().for_each(|host| host.shell.wait_for_boot());
             lab.on_each_host(|host| drop(host.shell.run(BOOT)));
+            let sockets = lab.hosts.iter().map(|it| lab.folder.join(format!("{}.qmp", it.name)));
+            lab.monitors = sockets.map(|path| Monitor::connect(&path)).collect();
         }
         lab.set_mtu(Self::MTU);
         lab
@@ -129,9 +135,19 @@ impl Lab {
         self.kind == Kind::SoftRoce
     }
 
-    /// That of its machines and its shell.
-    pub fn process_group(&self) -> i32 {
-        self.switch_process.id() as i32
+    /// Starts or stops its machines. Their clocks stop too, so no program can tell.
+    pub fn set_running(&self, runs: bool) {
+        let command = if runs { "cont" } else { "stop" };
+        let answers: Vec<_> = self.monitors.iter().map(|it| it.start(command)).collect();
+        answers.into_iter().for_each(|wait| wait());
+    }
+
+    /// All that its hosts have sent. It asks none of them.
+    pub fn packets_sent(&self) -> u64 {
+        let path = format!("/proc/{}/net/dev", self.switch_process.id());
+        let table = std::fs::read_to_string(path).unwrap();
+        let ports = table.lines().filter(|line| line.trim_start().starts_with("host"));
+        ports.filter_map(|line| line.split_whitespace().nth(2)?.parse::<u64>().ok()).sum()
     }
 
     /// It also ends every fault.
@@ -221,7 +237,8 @@ impl Lab {
         self.switch.run(&format!(
             "{script} {{ qemu-system-x86_64 -accel tcg -cpu max -m 1G -nodefaults -display none -no-reboot \
             -kernel {kernel}/vmlinuz -initrd {kernel}/initrd -append '{KERNEL_OPTIONS}' \
-            -serial file:{name}.console -serial unix:{name} {options} &>{name}.log & {name}=$!; }}",
+            -serial file:{name}.console -serial unix:{name} -qmp unix:{name}.qmp,server=on,wait=off \
+            {options} &>{name}.log & {name}=$!; }}",
             kernel = text(&kernel),
         ));
         listener.set_nonblocking(true).unwrap();

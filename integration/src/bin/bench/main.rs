@@ -3,6 +3,7 @@
 mod report;
 mod rows;
 mod run;
+mod stock;
 mod turns;
 mod works;
 
@@ -13,7 +14,7 @@ use anyhow::{Result, ensure};
 use clap::Parser;
 use rows::Readings;
 use run::Runner;
-use works::{Load, Work};
+use works::{Load, Timing, Work};
 
 const RUNS: usize = 5;
 const MORE_RUNS: usize = 6;
@@ -48,7 +49,7 @@ fn measure(work: &Work, runs: usize, runner: &mut Runner, readings: &mut Reading
     let runs = if matches!(work.load, Load::Instructions(_)) { 1 } else { runs };
     for _ in 0..runs {
         let results = match &work.load {
-            Load::Traffic(traffic) if traffic.by_turns => {
+            Load::Traffic(traffic) if traffic.timing != Timing::Apart => {
                 runner.run_by_turns(traffic, &work.systems)
             }
             load => work.systems.iter().map(|system| runner.run(load, system)).collect(),

@@ -115,7 +115,11 @@ fn on_sockets(rows: &mut Rows, readings: &Readings, mtu: u32) {
     let ours = [INLINE, UNICAST, OURS_MULTICAST[0]];
     add("round trip p50", trip(&ours, P50), trip(AERON, P50), 1.0);
     add("round trip p99", trip(&ours, P99), trip(AERON, P99), 1.0);
-    for ((ours, floor), kind) in ours.into_iter().zip(FLOORS).zip(["TCP", "UDP", "multicast"]) {
+    for (kind, ours, floor) in [
+        ("TCP", INLINE, "bare-tcp"),
+        ("UDP", UNICAST, "bare-udp"),
+        ("multicast", OURS_MULTICAST[0], "bare-multicast"),
+    ] {
         let name = format!("round trip p50, to bare {kind}");
         add(&name, trip(&[ours], P50), trip(&[floor], P50), 1.15);
     }
@@ -123,12 +127,7 @@ fn on_sockets(rows: &mut Rows, readings: &Readings, mtu: u32) {
     let work = "multicast, 1 KiB, 1% loss";
     let lossy = best(work, OURS_MULTICAST, Rate);
     add(work, lossy.clone(), best(work, AERON, Rate), 5.0);
-    add(
-        &format!("{work}, to lossless"),
-        lossy,
-        best("multicast, 1 KiB", OURS_MULTICAST, Rate),
-        0.7,
-    );
+    add(&format!("{work}, to lossless"), lossy, best(work, OURS_LOSSLESS, Rate), 0.7);
 
     let tail = |systems: &[_]| best("50,000 round trips a second, 1% loss", systems, P99_9);
     add("p99.9 with 1% loss", tail(OURS_MULTICAST), tail(AERON), 0.5);
@@ -142,7 +141,7 @@ fn on_sockets(rows: &mut Rows, readings: &Readings, mtu: u32) {
     let work = "eight to one, 1 KiB";
     let together = best(work, OURS, Rate);
     let fairness = together.as_ref().and_then(|it| best(work, &[it.system], Fairness));
-    add(work, together, best("one to one, 1 KiB", OURS, Rate), 0.8);
+    add(work, together, best(work, OURS_ALONE, Rate), 0.8);
     add("eight to one, least share", fairness, constant("equal share", Fairness, 1.0), 0.8);
 }
 

@@ -1,15 +1,16 @@
 //! One system doing one work, once.
 
 use std::collections::BTreeMap;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use fabricast_integration::flow::last_number;
 use fabricast_integration::lab::{Host, Kind, Lab, Process, wait_until};
 use fabricast_workload::{Outcome, Plan, Role, Seat, WARM_UP};
 
-use crate::turns::{PATIENT, Share, rotate_machines};
-use crate::works::{ADAPTIVE, Load, Network, Traffic};
+use crate::stock;
+use crate::turns::{PATIENT, Share, rotate};
+use crate::works::{ADAPTIVE, Load, Network, Timing, Traffic};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Metric {
@@ -56,53 +57,55 @@ impl Runner {
 
     /// Each system has a lab of its own, and as much running time as it would have alone.
     pub fn run_by_turns(&mut self, traffic: &Traffic, systems: &[&str]) -> Vec<Result<Reading>> {
-        self.prepare_labs(traffic, systems.len());
-        let (first_began, of, duration) = (Instant::now(), systems.len() as u32, self.duration);
-        let labs: Vec<_> = self.labs.iter().map(|(_, lab)| lab).collect();
+        self.prepare_labs(traffic, systems);
+        let shares: Vec<_> =
+            self.labs.iter().map(|(_, lab)| Share::new(lab, systems.len())).collect();
+        let duration = self.duration;
         std::thread::scope(|scope| {
-            let runs = (0..).zip(systems.iter().zip(&labs)).map(|(index, (system, lab))| {
-                let share = Share { kind: traffic.kind, first_began, index, of };
+            let runs = systems.iter().zip(&shares).map(|(system, share)| {
                 let is_stock = system.starts_with("ib_") || system.starts_with("ucx");
-                let run = if is_stock { run_stock_tool } else { run_seats };
-                scope.spawn(move || run(lab, traffic, system, duration, share))
+                let run = if is_stock { stock::run } else { run_seats };
+                scope.spawn(move || run(share, traffic, system, duration))
             });
             let runs: Vec<_> = runs.collect();
-            if of > 1 && traffic.kind == Kind::SoftRoce {
-                rotate_machines(&labs, |index| runs[index].is_finished());
+            if runs.len() > 1 {
+                rotate(&shares, |index| runs[index].is_finished());
             }
             runs.into_iter().map(|run| run.join().unwrap()).collect()
         })
     }
 
-    fn prepare_labs(&mut self, traffic: &Traffic, count: usize) {
+    fn prepare_labs(&mut self, traffic: &Traffic, systems: &[&str]) {
         // The switch floods multicast to every host, so a spare one would cost time.
         let hosts = traffic.hosts();
         self.labs.retain(|(kind, lab)| *kind == traffic.kind && lab.hosts.len() == hosts);
-        self.labs.resize_with(count, || (traffic.kind, Lab::start(traffic.kind, hosts)));
-        self.labs.iter_mut().for_each(|(_, lab)| set_network(lab, traffic));
+        self.labs.resize_with(systems.len(), || (traffic.kind, Lab::start(traffic.kind, hosts)));
+        // One lab may be faster than another, so no system keeps its own.
+        self.labs.rotate_left(1);
+        self.labs.iter_mut().zip(systems).for_each(|((_, lab), it)| set_network(lab, traffic, it));
     }
 }
 
-fn set_network(lab: &mut Lab, traffic: &Traffic) {
+fn set_network(lab: &mut Lab, traffic: &Traffic, system: &str) {
     if traffic.kind == Kind::Namespaces {
         use Network::*;
         lab.set_mtu(traffic.mtu);
         let offloads = matches!(traffic.network, Clean | Lossy);
         lab.hosts.iter().for_each(|host| host.set_segmentation_offload(offloads));
-        if matches!(traffic.network, Lossy | UnsegmentedAndLossy) {
+        if matches!(traffic.network, Lossy | UnsegmentedAndLossy) && !system.ends_with("lossless") {
             lab.hosts[traffic.senders..].iter().for_each(|host| host.lose_multicast(1));
         }
     }
 }
 
 fn run_seats(
-    lab: &Lab,
+    share: &Share<'_>,
     traffic: &Traffic,
     system: &str,
     duration: Duration,
-    share: Share,
 ) -> Result<Reading> {
-    let (senders, receivers) = lab.hosts.split_at(traffic.senders);
+    let (senders, receivers) = share.lab.hosts.split_at(traffic.senders);
+    let senders = if system.ends_with("alone") { &senders[..1] } else { senders };
     let (receivers, bystanders) = receivers.split_at(traffic.receivers);
     let skipper = bystanders.first().filter(|_| system.ends_with("skipper"));
     let skip = format!("{PATIENT} fabricast sub bench.Source --skip");
@@ -119,7 +122,7 @@ fn run_seats(
     let counts_bytes = traffic.rate.is_some() && traffic.role == Role::Source;
     // A short run would magnify the bytes of meeting, and the page faults of the first long messages.
     let is_slow = traffic.kind == Kind::SoftRoce && traffic.size >= 1 << 20;
-    let duration = duration * share.of * if counts_bytes || is_slow { 4 } else { 1 };
+    let duration = duration * share.stretch * if counts_bytes || is_slow { 4 } else { 1 };
     let bytes_before = counts_bytes.then(|| senders[0].bytes_sent());
     let mut processes = Vec::new();
     for (hosts, others, role) in
@@ -130,7 +133,7 @@ fn run_seats(
         for (index, host) in (0..).zip(hosts) {
             let Traffic { size, rate, .. } = *traffic;
             let seat = Seat {
-                system: system.into(),
+                system: system.trim_end_matches("-lossless").into(),
                 plan: Plan { role, index, others: others.len(), size, duration, rate },
                 address: host.address.parse()?,
                 others: others.iter().map(|it| it.address.parse()).collect::<Result<_, _>>()?,
@@ -138,20 +141,24 @@ fn run_seats(
                 crowded,
             };
             let seat = serde_json::to_string(&seat)?;
-            let (launcher, limit) = (share.launcher(role == traffic.role), limit(duration, share));
-            processes.push(host.spawn(&format!("{launcher} {limit} {program} '{seat}'")));
+            let patience = if share.stretch > 1 { PATIENT } else { "" };
+            // The cores differ in speed too, so each system's ends get the same ones.
+            let pinning = match traffic.timing {
+                Timing::ByTurnsPinned => format!("taskset -c {}", u8::from(role == traffic.role)),
+                Timing::Apart | Timing::ByTurns => String::new(),
+            };
+            let limit = limit(duration);
+            processes.push(host.spawn(&format!("{patience} {limit} {pinning} {program} '{seat}'")));
         }
     }
-    std::thread::scope(|scope| {
-        scope.spawn(|| share.keep_to(&processes));
-        if let Some(skipper) = &skipper {
-            // Within the warm-up, as soon as it has been matched.
-            skipper.host().run(&format!(
-                "until grep -q 'wchar: .......' /proc/{0}/io; do sleep 0.002; done; kill -STOP {0}",
-                skipper.pid()
-            ));
-        }
-    });
+    processes.iter().for_each(|process| share.add(process));
+    if let Some(skipper) = &skipper {
+        // Within the warm-up, as soon as it has been matched.
+        skipper.host().run(&format!(
+            "until grep -q 'wchar: .......' /proc/{0}/io; do sleep 0.002; done; kill -STOP {0}",
+            skipper.pid()
+        ));
+    }
     let mut reading = Reading::new();
     for output in outputs(&processes, duration)? {
         for line in output.lines().filter(|line| line.starts_with('{')) {
@@ -199,11 +206,11 @@ fn run_topics(count: usize, duration: Duration) -> Result<Reading> {
     Ok(cost.into_iter().filter(|_| count > 1).chain([(Metric::Chatter, chatter)]).collect())
 }
 
-fn limit(duration: Duration, share: Share) -> String {
-    format!("timeout -s KILL {}", duration.as_secs() + 20 + 5 * u64::from(share.of))
+pub fn limit(duration: Duration) -> String {
+    format!("timeout -s KILL {}", 2 * duration.as_secs() + 25)
 }
 
-fn outputs(processes: &[Process<'_>], duration: Duration) -> Result<Vec<String>> {
+pub fn outputs(processes: &[Process<'_>], duration: Duration) -> Result<Vec<String>> {
     // Each look takes a core from them. They have a time limit.
     let mut pause = WARM_UP + duration;
     while !processes.iter().all(Process::has_exited) {
@@ -235,50 +242,4 @@ fn record(reading: &mut Reading, outcome: Outcome) {
             }
         }
     }
-}
-
-/// perftest and UCX, which count iterations and not time, and give half a round trip.
-fn run_stock_tool(
-    lab: &Lab,
-    traffic: &Traffic,
-    system: &str,
-    duration: Duration,
-    share: Share,
-) -> Result<Reading> {
-    let (size, seconds, duration) = (traffic.size, duration.as_secs_f64(), duration * share.of);
-    let iterations = |per_second: f64| (per_second * seconds).ceil().max(5.0);
-    let perftest = |tool, options, per_second| {
-        (format!("{tool} -x 1 -F -s {size} -n {} {options}", iterations(per_second)), ":18515")
-    };
-    let ucx = |test, per_second| {
-        let options = format!("-x rc_verbs -d rxe0:1 -D bcopy -s {size} -w 100 -f");
-        (
-            format!(
-                "UCX_IB_GID_INDEX=1 ucx_perftest -t {test} {options} -n {}",
-                iterations(per_second)
-            ),
-            ":13337",
-        )
-    };
-    // The column that holds the figure, in the last row of numbers.
-    let ((command, port), column, metric, scale) = match system {
-        "ib_send_lat" => (perftest("ib_send_lat", "", 1000.0), 4, Metric::P50, 2.0),
-        "ib_send_lat-events" => (perftest("ib_send_lat", "-e", 1000.0), 4, Metric::P50, 2.0),
-        "ib_send_lat-ud" => (perftest("ib_send_lat", "-c UD", 1500.0), 4, Metric::P50, 2.0),
-        "ib_send_bw" => (perftest("ib_send_bw", "-N", 20_000.0), 4, Metric::Rate, 1e6),
-        "ib_write_bw" => (perftest("ib_write_bw", "-N", 100.0), 4, Metric::Rate, 1e6),
-        "ucx-am_lat" => (ucx("am_lat", 1000.0), 1, Metric::P50, 2.0),
-        _ => (ucx("am_bw", 20_000.0), 7, Metric::Rate, 1.0),
-    };
-    let [client, server]: [&Host; 2] = [&lab.hosts[0], &lab.hosts[1]];
-    let command = format!("{} env {command}", limit(duration, share));
-    // UCX locks more memory than an ordinary user may.
-    let serving = server.spawn_as_root(&command);
-    wait_until(|| server.run("ss -ltn").find(port)).context("the server never listened")?;
-    let processes = [client.spawn_as_root(&format!("{command} {}", server.address)), serving];
-    let report = outputs(&processes, duration)?.swap_remove(0);
-    let figures =
-        |line: &str| line.split_whitespace().map(str::parse).collect::<Result<Vec<f64>, _>>();
-    let figure = report.lines().rev().find_map(|line| figures(line).ok()?.get(column).copied());
-    Ok([(metric, scale * figure.with_context(|| format!("no figure in: {report}"))?)].into())
 }

@@ -1,80 +1,89 @@
 //! Systems that run in the same seconds, each while the others are stopped. The machine's speed
 //! changes from one second to the next by more than some of them differ.
 
+use std::sync::Mutex;
 use std::time::{Duration, Instant};
 
-use fabricast_integration::lab::{Kind, Lab, Process};
+use fabricast_integration::lab::{Lab, Process};
 use nix::sys::signal::{Signal, killpg};
 use nix::unistd::Pid;
 
 use crate::run::{Metric, Reading};
 
-const SLICE: Duration = Duration::from_millis(50);
+const TURN: Duration = Duration::from_millis(50);
 /// An emulated round trip takes a millisecond, and the first few after a stop take longer.
-const MACHINES_SLICE: Duration = Duration::from_millis(100);
+const MACHINES_TURN: Duration = Duration::from_millis(100);
+/// Machines that send fewer in a turn are still starting their programs.
+const BUSY_PACKETS: u64 = 30;
 /// Time passes for a stopped process too, and it must keep its links.
 pub const PATIENT: &str = "FABRICAST_PEER_TIMEOUT=60s";
 
-/// One system's part of the time.
-#[derive(Clone, Copy)]
-pub struct Share {
-    pub kind: Kind,
-    pub first_began: Instant,
-    pub index: u32,
-    pub of: u32,
+/// One system's lab, and its part of the time.
+pub struct Share<'a> {
+    pub lab: &'a Lab,
+    /// How many seconds pass on its clocks in each that it runs.
+    pub stretch: u32,
+    process_groups: Mutex<Vec<i32>>,
 }
 
-impl Share {
-    /// What starts the command of a sender or a receiver, after any variables.
-    pub fn launcher(self, is_sender: bool) -> String {
-        match (self.of, self.kind) {
-            (1, _) => String::new(),
-            (_, Kind::SoftRoce) => PATIENT.into(),
-            // The cores differ in speed too, so each system's ends get the same ones.
-            _ => format!("{PATIENT} taskset -c {}", u8::from(is_sender)),
-        }
+impl<'a> Share<'a> {
+    pub fn new(lab: &'a Lab, systems: usize) -> Self {
+        let stretch = if lab.is_rdma() { 1 } else { systems as u32 };
+        Self { lab, stretch, process_groups: Mutex::default() }
+    }
+
+    /// It must lead a process group. Machines are stopped whole.
+    pub fn add(&self, process: &Process<'_>) {
+        let group = (self.stretch > 1).then(|| process.pid());
+        self.process_groups.lock().unwrap().extend(group);
     }
 
     /// Makes a reading what it would have been with all of the time.
-    pub fn scale(self, reading: &mut Reading) {
-        if self.of > 1 {
-            reading.entry(Metric::Rate).and_modify(|rate| *rate *= f64::from(self.of));
-            // The stops are in the tail: one in thousands of round trips, or in a hundred emulated ones.
+    pub fn scale(&self, reading: &mut Reading) {
+        if self.stretch > 1 {
+            reading.entry(Metric::Rate).and_modify(|rate| *rate *= f64::from(self.stretch));
+            // The stops are in the tail: one in thousands of round trips.
             reading.remove(&Metric::P99_9);
-            reading.retain(|&metric, _| (metric, self.kind) != (Metric::P99, Kind::SoftRoce));
         }
     }
 
-    /// In namespaces, until they have all exited. Each must lead a process group.
-    pub fn keep_to(self, processes: &[Process<'_>]) {
-        while self.of > 1
-            && self.kind == Kind::Namespaces
-            && !processes.iter().all(Process::has_exited)
-        {
-            let slice = self.first_began.elapsed().div_duration_f64(SLICE) as u32;
-            let is_ours = slice % self.of == self.index;
-            for process in processes.iter().filter(|it| !it.has_exited()) {
-                signal(process.pid(), if is_ours { Signal::SIGCONT } else { Signal::SIGSTOP });
+    fn set_running(&self, runs: bool) {
+        self.lab.set_running(runs);
+        let signal = if runs { Signal::SIGCONT } else { Signal::SIGSTOP };
+        for &group in self.process_groups.lock().unwrap().iter() {
+            // It may be about to start, or have just exited.
+            let _ = killpg(Pid::from_raw(group), signal);
+        }
+    }
+
+    /// Programs take unequal times to start on machines, so each holds its turn until it is busy.
+    fn wait_out_turn(&self, owed: Duration, is_done: impl Fn() -> bool) {
+        if !self.lab.is_rdma() {
+            return std::thread::sleep(owed);
+        }
+        while !is_done() {
+            let before = self.lab.packets_sent();
+            std::thread::sleep(MACHINES_TURN);
+            if self.lab.packets_sent() >= before + BUSY_PACKETS {
+                break;
             }
-            let next = if is_ours { 1 } else { (self.index + self.of - slice % self.of) % self.of };
-            std::thread::sleep((SLICE * (slice + next)).saturating_sub(self.first_began.elapsed()));
         }
     }
 }
 
-/// Machines are stopped whole. A lab that is done gives its turns to the others.
-pub fn rotate_machines(labs: &[&Lab], is_done: impl Fn(usize) -> bool) {
-    let signal_all = |it| labs.iter().for_each(|lab| signal(lab.process_group(), it));
-    let turns = (0..labs.len()).cycle().take_while(|_| !(0..labs.len()).all(&is_done));
-    for index in turns.filter(|&index| !is_done(index)) {
-        signal_all(Signal::SIGSTOP);
-        signal(labs[index].process_group(), Signal::SIGCONT);
-        std::thread::sleep(MACHINES_SLICE);
+/// Runs each in turn, until all are done.
+pub fn rotate(shares: &[Share<'_>], is_done: impl Fn(usize) -> bool) {
+    // A turn that ran over is taken off the next one, or a system that crowds the cores would gain.
+    let mut overruns = vec![Duration::ZERO; shares.len()];
+    shares.iter().for_each(|share| share.set_running(false));
+    while !(0..shares.len()).all(&is_done) {
+        for (index, (share, overrun)) in shares.iter().zip(&mut overruns).enumerate() {
+            let (began, owed) = (Instant::now(), TURN.saturating_sub(*overrun));
+            share.set_running(true);
+            share.wait_out_turn(owed, || is_done(index));
+            share.set_running(false);
+            *overrun = began.elapsed().saturating_sub(owed);
+        }
     }
-    signal_all(Signal::SIGCONT);
-}
-
-fn signal(group: i32, signal: Signal) {
-    // It may have just exited.
-    let _ = killpg(Pid::from_raw(group), signal);
+    shares.iter().for_each(|share| share.set_running(true));
 }

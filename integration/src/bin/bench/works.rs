@@ -16,6 +16,11 @@ pub const ADAPTIVE: &str = "fabricast-inline-adaptive";
 pub const UNICAST: &str = "fabricast-inline-unicast";
 pub const PERFTEST_RC: &[&str] = &["ib_send_lat", "ib_send_lat-events"];
 pub const OURS_MULTICAST: &[&str] = &["fabricast-inline-multicast", "fabricast-typed-multicast"];
+/// With only the first of the senders.
+pub const OURS_ALONE: &[&str] = &["fabricast-inline-alone", "fabricast-typed-alone"];
+/// Spared the work's loss.
+pub const OURS_LOSSLESS: &[&str] =
+    &["fabricast-inline-multicast-lossless", "fabricast-typed-multicast-lossless"];
 pub const OURS_KEYED: &[&str] = &["fabricast-inline-keyed", "fabricast-typed-keyed"];
 pub const OURS_LOCAL: &[&str] = &["fabricast-inline-local", "fabricast-typed-local"];
 pub const OURS_REQUESTS: &[&str] = &["fabricast-inline-requests", "fabricast-requests"];
@@ -39,6 +44,16 @@ pub enum Network {
     UnsegmentedAndLossy,
 }
 
+#[derive(Clone, Copy, PartialEq)]
+pub enum Timing {
+    /// One system's run after another's.
+    Apart,
+    /// For systems that differ by little.
+    ByTurns,
+    /// For those with one busy thread at each end.
+    ByTurnsPinned,
+}
+
 /// Traffic between the hosts of a lab.
 #[derive(Clone)]
 pub struct Traffic {
@@ -53,8 +68,7 @@ pub struct Traffic {
     pub rate: Option<f64>,
     /// Whether there is one more host, where a system that ends in `skipper` has a stopped one.
     pub has_bystander: bool,
-    /// For systems that differ by little.
-    pub by_turns: bool,
+    pub timing: Timing,
 }
 
 impl Traffic {
@@ -83,7 +97,11 @@ fn work(name: impl Into<String>, traffic: Traffic, systems: &[&[&'static str]]) 
 }
 
 fn by_turns(name: impl Into<String>, traffic: Traffic, systems: &[&[&'static str]]) -> Work {
-    work(name, Traffic { by_turns: true, ..traffic }, systems)
+    work(name, Traffic { timing: Timing::ByTurns, ..traffic }, systems)
+}
+
+fn pinned(name: impl Into<String>, traffic: Traffic, systems: &[&[&'static str]]) -> Work {
+    work(name, Traffic { timing: Timing::ByTurnsPinned, ..traffic }, systems)
 }
 
 fn one_to_one(kind: Kind, mtu: u32, size: usize) -> Traffic {
@@ -98,7 +116,7 @@ fn one_to_one(kind: Kind, mtu: u32, size: usize) -> Traffic {
         size,
         rate: None,
         has_bystander: false,
-        by_turns: false,
+        timing: Timing::Apart,
     }
 }
 
@@ -108,35 +126,29 @@ fn on_sockets(mtu: u32) -> Vec<Work> {
     let mut works = Vec::new();
     for (size, label) in SIZES {
         let systems = [OURS, &AERON[..1], OTHER_PEERS, &FLOORS[..1]];
-        works.push(work(format!("one to one, {label}"), of(size), &systems));
+        works.push(by_turns(format!("one to one, {label}"), of(size), &systems));
     }
     for (size, label) in &SIZES[..2] {
         let traffic = Traffic { receivers: 4, ..of(*size) };
         works.push(work(format!("one to four, {label}"), traffic, &[OURS, AERON, OTHER_PEERS]));
     }
     works.extend([
-        work("eight to one, 1 KiB", Traffic { senders: 8, ..of(1024) }, &[OURS]),
+        by_turns("eight to one, 1 KiB", Traffic { senders: 8, ..of(1024) }, &[OURS, OURS_ALONE]),
         work("round trip", ping.clone(), &[OURS, &[UNICAST], &AERON[..1], OTHER_PEERS]),
+        pinned(BY_TURNS, ping.clone(), &[&[INLINE, UNICAST], &OURS_MULTICAST[..1], AERON, FLOORS]),
         by_turns(
-            BY_TURNS,
-            ping.clone(),
-            &[&[INLINE, UNICAST], &OURS_MULTICAST[..1], AERON, FLOORS],
-        ),
-        work("multicast, 1 KiB", of(1024), &[OURS_MULTICAST]),
-        work(
             "multicast, 1 KiB, 1% loss",
             Traffic { network, ..of(1024) },
-            &[OURS_MULTICAST, &AERON[1..], &["bare-trains"]],
+            &[OURS_MULTICAST, OURS_LOSSLESS, &AERON[1..], &["bare-trains"]],
         ),
         work(
             "50,000 round trips a second, 1% loss",
-            Traffic { network, rate: Some(50_000.0), ..ping.clone() },
-            &[OURS_MULTICAST, &["aeron-multicast", "aeron-multicast-stock"]],
-        ),
-        work(
-            "50,000 round trips a second",
-            Traffic { rate: Some(50_000.0), ..ping },
-            &[&OURS_MULTICAST[..1], &FLOORS[2..]],
+            Traffic { network, rate: Some(50_000.0), ..ping },
+            &[
+                OURS_MULTICAST,
+                &OURS_LOSSLESS[..1],
+                &["aeron-multicast", "aeron-multicast-stock", "bare-multicast-lossless"],
+            ],
         ),
     ]);
     works.iter_mut().for_each(|work| work.name += &format!(", MTU {mtu}"));
@@ -148,11 +160,11 @@ fn messaging() -> Vec<Work> {
     let ping = Traffic { role: Role::Ping, ..of(64) };
     let mut works = vec![
         work("requests", ping.clone(), &[OURS, OURS_REQUESTS, &["nats-requests"]]),
-        by_turns("beside a stalled topic", of(1024), &[&[INLINE, "fabricast-inline-stalled"]]),
+        pinned("beside a stalled topic", of(1024), &[&[INLINE, "fabricast-inline-stalled"]]),
         work("with a key, 1 KiB", of(1 << 10), &[OURS, OURS_KEYED]),
         work("with a key, 1 MiB", of(1 << 20), &[OURS, OURS_KEYED]),
-        by_turns("with a key, round trip", ping.clone(), &[&[INLINE], &OURS_KEYED[..1]]),
-        by_turns(SCRAPED, of(64), &[&[INLINE, "fabricast-inline-scraped"]]),
+        pinned("with a key, round trip", ping.clone(), &[&[INLINE], &OURS_KEYED[..1]]),
+        pinned(SCRAPED, of(64), &[&[INLINE, "fabricast-inline-scraped"]]),
         work(
             "beside 256 MiB messages",
             Traffic { rate: Some(5000.0), ..ping },
@@ -161,7 +173,7 @@ fn messaging() -> Vec<Work> {
     ];
     for (receivers, name) in (1..).zip(BESIDE_A_SKIPPER) {
         let traffic = Traffic { receivers, has_bystander: true, ..of(1024) };
-        works.push(by_turns(name, traffic, &[&[INLINE, "fabricast-inline-skipper"]]));
+        works.push(pinned(name, traffic, &[&[INLINE, "fabricast-inline-skipper"]]));
     }
     works.extend([1, 10_000, 100_000].map(|count| Work {
         name: format!("topics: {count}"),
@@ -176,7 +188,7 @@ fn on_verbs() -> Vec<Work> {
     let ping = Traffic { role: Role::Ping, ..of(64) };
     let paced = |receivers| Traffic { receivers, rate: Some(500.0), ..of(3000) };
     vec![
-        // With all these systems in turn, the stock tools do not finish.
+        // In three works, since each system needs two machines.
         by_turns(
             "verbs: round trip, multicast",
             ping.clone(),

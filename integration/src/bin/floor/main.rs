@@ -114,7 +114,8 @@ impl Transport for Tcp {
 /// By itself it is for round trips only, which lose nothing.
 struct Udp {
     socket: UdpSocket,
-    to: Ipv4Addr,
+    /// With none it is connected, which spares each send the look for a route.
+    group: Option<Ipv4Addr>,
     message: Vec<u8>,
 }
 
@@ -124,20 +125,29 @@ impl Udp {
         if multicast {
             socket.join_multicast_v4(&group_of(seat.plan.role), &seat.address)?;
             SockRef::from(&socket).set_multicast_if_v4(&seat.address)?;
+        } else {
+            socket.connect((seat.others[0], PORT))?;
         }
         socket.set_nonblocking(true)?;
         // At a fixed rate, what comes while the machine stalls must fit.
         SockRef::from(&socket).set_recv_buffer_size(4 << 20)?;
         wait_for_the_other(stream)?;
-        let to = if multicast { group_of(seat.plan.role.opposite()) } else { seat.others[0] };
-        Ok(Self { socket, to, message })
+        let group = multicast.then(|| group_of(seat.plan.role.opposite()));
+        Ok(Self { socket, group, message })
+    }
+
+    fn send_bytes(&self, bytes: &[u8]) -> io::Result<usize> {
+        match self.group {
+            Some(group) => self.socket.send_to(bytes, (group, PORT)),
+            None => self.socket.send(bytes),
+        }
     }
 }
 
 impl Transport for Udp {
     fn send(&mut self, stamp: Stamp) -> Result<()> {
         stamp.write(&mut self.message);
-        Ok(self.socket.send_to(&self.message, (self.to, PORT)).map(drop)?)
+        Ok(self.send_bytes(&self.message).map(drop)?)
     }
 
     fn flush(&mut self) -> Result<()> {

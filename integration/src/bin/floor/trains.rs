@@ -8,7 +8,7 @@ use fabricast_fabric::SOCKET_BUFFER;
 use fabricast_workload::{Seat, Stamp, Transport};
 use nix::sys::socket::{setsockopt, sockopt};
 
-use crate::{PORT, Udp, moved};
+use crate::{Udp, moved};
 
 const HEADERS: usize = 28;
 const LONGEST_TRAIN: usize = u16::MAX as usize - HEADERS;
@@ -35,8 +35,8 @@ impl Trains {
     }
 
     fn send_train(&self) -> Result<()> {
-        let (Udp { socket, to, .. }, train) = (&self.udp, &self.train[..self.filled]);
-        while !train.is_empty() && moved(socket.send_to(train, (*to, PORT)))? == 0 {}
+        let train = &self.train[..self.filled];
+        while !train.is_empty() && moved(self.udp.send_bytes(train))? == 0 {}
         Ok(())
     }
 }
