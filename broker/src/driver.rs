@@ -42,7 +42,7 @@ pub struct Driver {
     idle: Idle,
     patience: Patience,
     control_at: Time,
-    last_control_took: Duration,
+    control_interval: Duration,
     /// Of the last turn, while control work is due.
     was_busy: bool,
     actors: LocalSet,
@@ -66,7 +66,7 @@ impl Driver {
             idle,
             patience: Patience::Idle(config.shutdown_timeout),
             control_at,
-            last_control_took: Duration::ZERO,
+            control_interval: CONTROL_INTERVAL,
             was_busy: false,
             actors,
             runtime,
@@ -93,11 +93,16 @@ impl Driver {
         let start = Instant::now();
         // Either yield has the runtime poll for I/O, but tokio's own would allocate.
         self.actors.block_on(&self.runtime, futures_lite::future::yield_now());
-        let took = start.elapsed();
-        // The shorter of two, since one that had work, or was preempted, should not delay the next.
-        let cost = std::mem::replace(&mut self.last_control_took, took).min(took);
-        let interval = (cost * 100).clamp(CONTROL_INTERVAL, LONGEST_CONTROL_INTERVAL);
-        (self.control_at, self.was_busy) = (now + interval, false);
+        // It grows slowly, so that runs that were preempted do not delay the next. News is often
+        // one step of a recovery, with more to follow.
+        let most = if self.engine.take_was_told() {
+            CONTROL_INTERVAL
+        } else {
+            self.control_interval * 9 / 8
+        };
+        let longest = most.min(LONGEST_CONTROL_INTERVAL);
+        self.control_interval = (start.elapsed() * 100).clamp(CONTROL_INTERVAL, longest);
+        (self.control_at, self.was_busy) = (now + self.control_interval, false);
     }
 
     /// Runs the broker until the future is done. With no work, it does what `idle` says.

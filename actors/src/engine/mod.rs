@@ -57,6 +57,7 @@ pub(crate) struct State {
     alarms: Alarms,
     surveys: BTreeMap<u64, oneshot::Sender<Vec<NodeReport>>>,
     quiet_ticks: u32,
+    was_told: bool,
 }
 
 /// A broker's state, shared by the actors on its thread.
@@ -85,6 +86,7 @@ impl Engine {
             alarms: Alarms::default(),
             surveys: BTreeMap::new(),
             quiet_ticks: 0,
+            was_told: false,
         };
         Self { state: Rc::new(state.into()), clock, hub }
     }
@@ -108,7 +110,13 @@ impl Engine {
             resume_unwind(panic)
         });
         state.node.unblock();
+        state.was_told = true;
         result
+    }
+
+    /// Whether an actor has had news since the last call.
+    pub fn take_was_told(&self) -> bool {
+        std::mem::take(&mut self.state.borrow_mut().was_told)
     }
 
     #[inline]
