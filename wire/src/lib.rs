@@ -50,4 +50,4 @@ pub use settings::{MAX_GROUPS, MAX_HANDLES, MAX_PEERS, Routing, Settings};
 pub use table::Table;
 pub use terms::{History, Interest, MAX_OLDER_TYPES, Role, Terms, Wish};
 pub use time::Time;
-pub use unicast::is_group_of_one;
+pub use unicast::{group_of_one, is_group_of_one};

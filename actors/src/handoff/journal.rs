@@ -99,9 +99,9 @@ impl Journal {
             Owner::Listener(_) => Actor::Listener,
             Owner::Multicast(_) => {
                 id.groups.sort();
-                serves.extend(
-                    id.groups.iter().copied().map(Resource::Group).chain([Resource::Multicast]),
-                );
+                let unicast = id.destination.or(id.source).map(fabricast_wire::group_of_one);
+                let groups = id.groups.iter().copied().chain(unicast);
+                serves.extend(groups.map(Resource::Group).chain([Resource::Multicast]));
                 Actor::Multicast
             }
             Owner::Link(link) => {

@@ -88,6 +88,7 @@ fn a_node_whose_udp_port_is_taken_says_so_and_is_served_by_link_meanwhile() {
 
     drop(squatter);
     wait_until(|| publisher.audience()[0].route == Route::Unicast);
+    wait_until(|| b.ids().iter().any(|id| id.source == b.address() && id.recoveries > 0));
 }
 
 #[test]
