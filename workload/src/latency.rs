@@ -6,7 +6,7 @@ use anyhow::Result;
 use hdrhistogram::Histogram;
 use serde::{Deserialize, Serialize};
 
-use crate::{Checker, Plan, Stamp, Transport, WARM_UP};
+use crate::{Checker, Plan, Stamp, Transport};
 
 /// At a fixed rate, a ping that is late sends no more than this before it listens again.
 const CATCH_UP: u64 = 64;
@@ -47,7 +47,7 @@ fn one_at_a_time(
     checker: &mut Checker,
     times: &mut Histogram<u64>,
 ) -> Result<u64> {
-    let (counted_from, mut sent) = (Instant::now() + WARM_UP, 0);
+    let (counted_from, mut sent) = (Instant::now() + plan.warm_up, 0);
     while times.is_empty() || Instant::now() < counted_from + plan.duration {
         let (start, mut answers) = (Instant::now(), 0);
         transport.send(Stamp(sent))?;
@@ -76,7 +76,7 @@ fn at_a_fixed_rate(
     times: &mut Histogram<u64>,
 ) -> Result<u64> {
     let [uncounted, total] =
-        [WARM_UP, WARM_UP + plan.duration].map(|time| (time.as_secs_f64() * rate) as u64);
+        [plan.warm_up, plan.warm_up + plan.duration].map(|time| (time.as_secs_f64() * rate) as u64);
     let total = total.max(uncounted + 1);
     // An echo that cannot answer stops reading, so a ping must not send without bound.
     let most_unanswered = ((1 << 20) / plan.size).max(1) as u64;

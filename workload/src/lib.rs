@@ -16,7 +16,6 @@ pub use seat::Seat;
 use serde::{Deserialize, Serialize};
 pub use throughput::Throughput;
 
-/// What happens before this has passed is not counted.
 pub const WARM_UP: Duration = Duration::from_millis(200);
 
 /// One end of the system under test. It sends messages of the plan's size.
@@ -103,6 +102,8 @@ pub struct Plan {
     /// How many processes have the opposite role.
     pub others: usize,
     pub size: usize,
+    /// What happens before this has passed is not counted.
+    pub warm_up: Duration,
     pub duration: Duration,
     /// Messages a second. Without it a source sends all that it can, and a ping one at a time.
     pub rate: Option<f64>,

@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 use anyhow::Result;
 use serde::{Deserialize, Serialize};
 
-use crate::{Checker, Plan, Stamp, Transport, WARM_UP};
+use crate::{Checker, Plan, Stamp, Transport};
 
 /// A source looks at the clock, and flushes, after this many bytes.
 const BURST: usize = 256 << 10;
@@ -26,7 +26,8 @@ impl Throughput {
 pub fn source(plan: &Plan, transport: &mut impl Transport) -> Result<()> {
     let (start, mut stamp) = (Instant::now(), Stamp::first_of(plan.index));
     let burst = (BURST / plan.size).max(1) as u64;
-    while let Some(elapsed) = Some(start.elapsed()).filter(|it| *it < WARM_UP + plan.duration) {
+    while let Some(elapsed) = Some(start.elapsed()).filter(|it| *it < plan.warm_up + plan.duration)
+    {
         let due = plan.rate.map_or(u64::MAX, |rate| (elapsed.as_secs_f64() * rate) as u64 + 1);
         let count = burst.min(due - stamp.number());
         for _ in 0..count {
@@ -52,7 +53,7 @@ pub fn sink(plan: &Plan, transport: &mut impl Transport) -> Result<Throughput> {
         anyhow::Ok((Instant::now(), checker.next))
     };
     let (all_began, _) = receive_until(&|it| it.next.iter().take(plan.others).all(|&n| n > 0))?;
-    let (start, before) = receive_until(&|it| it.ended > 0 || all_began.elapsed() >= WARM_UP)?;
+    let (start, before) = receive_until(&|it| it.ended > 0 || all_began.elapsed() >= plan.warm_up)?;
     let (end, after) = receive_until(&|it| it.ended > 0)?;
     receive_until(&|it| it.ended == plan.others)?;
     let counts = after.iter().zip(before).take(plan.others).map(|(after, before)| after - before);

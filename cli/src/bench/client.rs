@@ -83,7 +83,15 @@ pub fn run(role: Role, options: &Options, config: ConfigBuilder) -> Result<()> {
     for (step, size) in (1..).zip(&options.size) {
         tell(format_args!("{step} of {}: {size} for {:?}", options.size.len(), options.duration));
         let (size, duration, rate) = (size.0 as usize, options.duration, options.rate);
-        let plan = Plan { role, index: 0, others: servers.len(), size, duration, rate };
+        let plan = Plan {
+            role,
+            index: 0,
+            others: servers.len(),
+            size,
+            warm_up: fabricast_workload::WARM_UP,
+            duration,
+            rate,
+        };
         for (server, outcome) in measure(&mut node, &mut orders, &plan, options.typed, &servers)? {
             rows.push(row(&plan, node.broker.fabric(), server, outcome));
         }

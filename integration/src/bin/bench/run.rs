@@ -1,6 +1,7 @@
 //! One system doing one work, once.
 
 use std::collections::BTreeMap;
+use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
@@ -68,8 +69,10 @@ impl Runner {
                 scope.spawn(move || run(share, traffic, system, duration))
             });
             let runs: Vec<_> = runs.collect();
-            if runs.len() > 1 {
-                rotate(&shares, |index| runs[index].is_finished());
+            let rotate = AssertUnwindSafe(|| rotate(&shares, |index| runs[index].is_finished()));
+            if runs.len() > 1 && catch_unwind(rotate).is_err() {
+                // The scope would wait for ever for those that are stopped.
+                std::process::exit(1);
             }
             runs.into_iter().map(|run| run.join().unwrap()).collect()
         })
@@ -123,6 +126,7 @@ fn run_seats(
     // A short run would magnify the bytes of meeting, and the page faults of the first long messages.
     let is_slow = traffic.kind == Kind::SoftRoce && traffic.size >= 1 << 20;
     let duration = duration * share.stretch * if counts_bytes || is_slow { 4 } else { 1 };
+    let warm_up = WARM_UP * share.stretch;
     let bytes_before = counts_bytes.then(|| senders[0].bytes_sent());
     let mut processes = Vec::new();
     for (hosts, others, role) in
@@ -134,7 +138,7 @@ fn run_seats(
             let Traffic { size, rate, .. } = *traffic;
             let seat = Seat {
                 system: system.trim_end_matches("-lossless").into(),
-                plan: Plan { role, index, others: others.len(), size, duration, rate },
+                plan: Plan { role, index, others: others.len(), size, warm_up, duration, rate },
                 address: host.address.parse()?,
                 others: others.iter().map(|it| it.address.parse()).collect::<Result<_, _>>()?,
                 link_mtu: traffic.mtu as usize,
@@ -167,7 +171,7 @@ fn run_seats(
     }
     share.scale(&mut reading);
     if let Some((before, rate)) = bytes_before.zip(traffic.rate) {
-        let messages = rate * (WARM_UP + duration).as_secs_f64();
+        let messages = rate * (warm_up + duration).as_secs_f64();
         reading = [(Metric::Bytes, (senders[0].bytes_sent() - before) as f64 / messages)].into();
     }
     Ok(reading)

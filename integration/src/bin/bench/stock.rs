@@ -16,6 +16,7 @@ pub fn run(
     duration: Duration,
 ) -> Result<Reading> {
     let (size, seconds) = (traffic.size, duration.as_secs_f64());
+    // The rates below are about the best in the lab, so that a run is as long as ours or longer.
     let iterations = |per_second: f64| (per_second * seconds).ceil().max(5.0);
     let perftest = |tool, options, per_second| {
         (format!("{tool} -x 1 -F -s {size} -n {} {options}", iterations(per_second)), ":18515")
@@ -32,12 +33,12 @@ pub fn run(
     };
     // The column that holds the figure, in the last row of numbers.
     let ((command, port), column, metric, scale) = match system {
-        "ib_send_lat" => (perftest("ib_send_lat", "", 1000.0), 4, Metric::P50, 2.0),
-        "ib_send_lat-events" => (perftest("ib_send_lat", "-e", 1000.0), 4, Metric::P50, 2.0),
-        "ib_send_lat-ud" => (perftest("ib_send_lat", "-c UD", 1500.0), 4, Metric::P50, 2.0),
+        "ib_send_lat" => (perftest("ib_send_lat", "", 700.0), 4, Metric::P50, 2.0),
+        "ib_send_lat-events" => (perftest("ib_send_lat", "-e", 900.0), 4, Metric::P50, 2.0),
+        "ib_send_lat-ud" => (perftest("ib_send_lat", "-c UD", 1100.0), 4, Metric::P50, 2.0),
         "ib_send_bw" => (perftest("ib_send_bw", "-N", 20_000.0), 4, Metric::Rate, 1e6),
         "ib_write_bw" => (perftest("ib_write_bw", "-N", 100.0), 4, Metric::Rate, 1e6),
-        "ucx-am_lat" => (ucx("am_lat", 1000.0), 1, Metric::P50, 2.0),
+        "ucx-am_lat" => (ucx("am_lat", 700.0), 1, Metric::P50, 2.0),
         _ => (ucx("am_bw", 20_000.0), 7, Metric::Rate, 1.0),
     };
     let [client, server]: [&Host; 2] = [&share.lab.hosts[0], &share.lab.hosts[1]];

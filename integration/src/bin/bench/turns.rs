@@ -23,37 +23,56 @@ pub struct Share<'a> {
     pub lab: &'a Lab,
     /// How many seconds pass on its clocks in each that it runs.
     pub stretch: u32,
-    process_groups: Mutex<Vec<i32>>,
+    is_alone: bool,
+    processes: Mutex<Processes>,
+}
+
+#[derive(Default)]
+struct Processes {
+    groups: Vec<i32>,
+    are_stopped: bool,
+}
+
+impl Processes {
+    fn signal(&self) {
+        let signal = if self.are_stopped { Signal::SIGSTOP } else { Signal::SIGCONT };
+        for &group in &self.groups {
+            // It may be about to start, or have just exited.
+            let _ = killpg(Pid::from_raw(group), signal);
+        }
+    }
 }
 
 impl<'a> Share<'a> {
     pub fn new(lab: &'a Lab, systems: usize) -> Self {
         let stretch = if lab.is_rdma() { 1 } else { systems as u32 };
-        Self { lab, stretch, process_groups: Mutex::default() }
+        Self { lab, stretch, is_alone: systems == 1, processes: Mutex::default() }
     }
 
     /// It must lead a process group. Machines are stopped whole.
     pub fn add(&self, process: &Process<'_>) {
         let group = (self.stretch > 1).then(|| process.pid());
-        self.process_groups.lock().unwrap().extend(group);
+        let mut processes = self.processes.lock().unwrap();
+        processes.groups.extend(group);
+        processes.signal();
     }
 
     /// Makes a reading what it would have been with all of the time.
     pub fn scale(&self, reading: &mut Reading) {
-        if self.stretch > 1 {
-            reading.entry(Metric::Rate).and_modify(|rate| *rate *= f64::from(self.stretch));
-            // The stops are in the tail: one in thousands of round trips.
-            reading.remove(&Metric::P99_9);
-        }
+        reading.entry(Metric::Rate).and_modify(|rate| *rate *= f64::from(self.stretch));
+        // The stops are in the tail: one in thousands of round trips, or in a hundred emulated ones.
+        reading.retain(|metric, _| match metric {
+            Metric::P99 => self.is_alone || !self.lab.is_rdma(),
+            Metric::P99_9 => self.is_alone,
+            _ => true,
+        });
     }
 
     fn set_running(&self, runs: bool) {
         self.lab.set_running(runs);
-        let signal = if runs { Signal::SIGCONT } else { Signal::SIGSTOP };
-        for &group in self.process_groups.lock().unwrap().iter() {
-            // It may be about to start, or have just exited.
-            let _ = killpg(Pid::from_raw(group), signal);
-        }
+        let mut processes = self.processes.lock().unwrap();
+        processes.are_stopped = !runs;
+        processes.signal();
     }
 
     /// Programs take unequal times to start on machines, so each holds its turn until it is busy.
