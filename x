@@ -9,7 +9,7 @@ usage() {
 ./x demo --rdma   the same on Soft-RoCE, in four virtual machines
 ./x test          lints, each feature set, and every test
 ./x test ARGS     only `cargo test ARGS`, with the lab: ./x test --test delivery
-./x bench [ARGS]  Fabricast beside its peers, in about 75 minutes; see --help
+./x bench [ARGS]  Fabricast beside its peers, in about 70 minutes; see --help
 ./x wide [WORD]   time each feature through each interface, at odd sizes
 ./x soak [ARGS]   every feature under random faults, for 30 minutes; see --help
 ./x hardware HERE THERE [LOGIN]   test and measure two real hosts, by their RDMA addresses
