@@ -93,15 +93,12 @@ impl Driver {
         let start = Instant::now();
         // Either yield has the runtime poll for I/O, but tokio's own would allocate.
         self.actors.block_on(&self.runtime, futures_lite::future::yield_now());
-        // It grows slowly, so that runs that were preempted do not delay the next. News is often
-        // one step of a recovery, with more to follow.
-        let most = if self.engine.take_was_told() {
+        self.control_interval = if self.engine.take_was_told() {
+            // News is often one step of a recovery, with more to follow.
             CONTROL_INTERVAL
         } else {
-            self.control_interval * 9 / 8
+            next_quiet_interval(self.control_interval, start.elapsed())
         };
-        let longest = most.min(LONGEST_CONTROL_INTERVAL);
-        self.control_interval = (start.elapsed() * 100).clamp(CONTROL_INTERVAL, longest);
         (self.control_at, self.was_busy) = (now + self.control_interval, false);
     }
 
@@ -151,6 +148,11 @@ impl Driver {
     }
 }
 
+/// It grows slowly, so that a few runs that were preempted do not delay the next.
+fn next_quiet_interval(last: Duration, run_took: Duration) -> Duration {
+    (run_took * 100).min(last * 9 / 8).clamp(CONTROL_INTERVAL, LONGEST_CONTROL_INTERVAL)
+}
+
 impl Drop for Driver {
     fn drop(&mut self) {
         if !thread::panicking() {
@@ -163,5 +165,22 @@ impl Drop for Driver {
 impl fmt::Debug for Driver {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Driver").finish_non_exhaustive()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn interval_after(runs: impl IntoIterator<Item = u64>) -> Duration {
+        runs.into_iter().map(Duration::from_micros).fold(CONTROL_INTERVAL, next_quiet_interval)
+    }
+
+    #[test]
+    fn only_control_work_that_is_always_slow_is_put_off() {
+        assert!(interval_after([5000; 4]) < 2 * CONTROL_INTERVAL);
+        assert_eq!(interval_after([300; 100]), Duration::from_millis(30));
+        assert_eq!(interval_after([5000; 100]), LONGEST_CONTROL_INTERVAL);
+        assert_eq!(interval_after([5000; 100].into_iter().chain([5])), CONTROL_INTERVAL);
     }
 }
