@@ -16,7 +16,7 @@ pub fn run(
     duration: Duration,
 ) -> Result<Reading> {
     let (size, seconds) = (traffic.size, duration.as_secs_f64());
-    // The rates below are about the best in the lab, so that a run is as long as ours or longer.
+    // The lab rarely beats the rates below, so a run is as long as ours or longer.
     let iterations = |per_second: f64| (per_second * seconds).ceil().max(5.0);
     let perftest = |tool, options, per_second| {
         (format!("{tool} -x 1 -F -s {size} -n {} {options}", iterations(per_second)), ":18515")
