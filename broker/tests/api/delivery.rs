@@ -71,6 +71,40 @@ fn unicast_follows_the_one_node_that_is_waited_for() {
     expect(&[("c", Route::Unicast)], &mut [&mut on_c]);
 }
 
+/// The far end of a UDP socket on this port that is connected, as the kernel shows it.
+fn connected_udp_peer(port: u16) -> Option<String> {
+    let table = std::fs::read_to_string("/proc/net/udp").unwrap();
+    let mut rows = table.lines().map(|row| row.split_whitespace().collect::<Vec<_>>());
+    let row = rows.find(|it| it[1].ends_with(&format!(":{port:04X}")) && !it[2].ends_with(":0000"));
+    row.map(|it| it[2].into())
+}
+
+#[test]
+fn the_usual_sender_of_lone_datagrams_gets_a_connected_socket_and_loses_nothing_by_it() {
+    let cluster = Cluster::new().with("route", "unicast").with("shutdown_timeout", "1ms");
+    let (b, mut driver) = Broker::inline(cluster.node("b").build().unwrap()).unwrap();
+    let mut subscriber = b.subscribe::<u64>("ticks").unwrap();
+    let mut peers = Vec::new();
+    for name in ["a", "c"] {
+        let mut publisher = cluster.start(name).publisher::<u64>("ticks").unwrap();
+        driver.block_for(MINUTE, publisher.wait_for_subscribers(1)).unwrap().unwrap();
+        let (mut sent, mut sent_since) = (0, 0);
+        wait_until(|| {
+            publisher.try_publish(&sent).unwrap();
+            let sample = std::iter::repeat_with(|| (driver.poll(), subscriber.try_recv().unwrap()))
+                .take(100_000_000)
+                .find_map(|(_, sample)| sample);
+            assert_eq!(*sample.unwrap(), sent);
+            let peer = connected_udp_peer(b.address().unwrap().port());
+            peers.extend(peer.filter(|it| !peers.contains(it)));
+            sent += 1;
+            sent_since += usize::from(peers.len() == if name == "a" { 1 } else { 2 });
+            sent_since == 100
+        });
+        driver.block_for(MINUTE, publisher.close()).unwrap().unwrap();
+    }
+}
+
 #[test]
 fn a_node_whose_udp_port_is_taken_says_so_and_is_served_by_link_meanwhile() {
     let cluster = Cluster::new().with("route", "unicast");

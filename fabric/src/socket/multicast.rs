@@ -1,7 +1,6 @@
 //! All groups on one UDP socket, save that each group of one has its own.
 
 use std::cell::{Cell, RefCell};
-use std::collections::VecDeque;
 use std::io;
 use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::os::fd::{AsFd, BorrowedFd};
@@ -31,7 +30,7 @@ pub struct UdpMulticast {
     token: Token,
     udp: Udp,
     segmenting: Cell<bool>,
-    queue: RefCell<VecDeque<SendRequest>>,
+    queue: RefCell<Vec<SendRequest>>,
     progress: Progress,
     inlet: Inlet,
     /// The way to each group of one.
@@ -39,6 +38,17 @@ pub struct UdpMulticast {
     /// This node's own such group.
     own: RefCell<Option<(Ipv4Addr, Rc<UdpUnicast>, IdEntry)>>,
     entry: IdEntry,
+}
+
+fn enter(
+    sockets: &Sockets,
+    token: Token,
+    from: Option<SocketAddr>,
+    to: Option<SocketAddr>,
+) -> IdEntry {
+    let entry = sockets.ids.enter(token, PortSpace::Udp, IdState::AddrBound);
+    entry.update(|id| (id.source, id.destination) = (from, to));
+    entry
 }
 
 impl UdpMulticast {
@@ -53,14 +63,13 @@ impl UdpMulticast {
             }
             opened => opened.doing("open a UDP socket on `multicast_port`")?,
         };
-        let entry = sockets.ids.enter(token, PortSpace::Udp, IdState::AddrBound);
-        entry.update(|id| id.source = Some((sockets.address, port).into()));
+        let entry = enter(sockets, token, Some((sockets.address, port).into()), None);
         let multicast = Rc::new(Self {
             sockets: sockets.clone(),
             token,
             udp,
             segmenting: true.into(),
-            queue: VecDeque::with_capacity(DEPTH).into(),
+            queue: Vec::with_capacity(DEPTH).into(),
             progress: Progress::new(token),
             inlet: Inlet::default(),
             nodes: RefCell::default(),
@@ -71,12 +80,6 @@ impl UdpMulticast {
         Ok(multicast)
     }
 
-    fn enter(&self, source: Option<SocketAddr>, destination: Option<SocketAddr>) -> IdEntry {
-        let entry = self.sockets.ids.enter(self.token, PortSpace::Udp, IdState::AddrBound);
-        entry.update(|id| (id.source, id.destination) = (source, destination));
-        entry
-    }
-
     /// Looping back makes a member of the group read all that it sends.
     fn may_be_wanted_here(&self, group: Ipv4Addr) -> bool {
         let Sockets { local_links, tuning, .. } = &*self.sockets;
@@ -84,8 +87,19 @@ impl UdpMulticast {
     }
 
     fn send_queued(&self) -> io::Result<()> {
-        let mut queue = self.queue.borrow_mut();
-        while let Some(first) = queue.front() {
+        let queue = &mut *self.queue.borrow_mut();
+        let mut rest = &queue[..];
+        let result = self.send_from(&mut rest);
+        match rest.len() {
+            0 => queue.clear(),
+            left => drop(queue.drain(..queue.len() - left)),
+        }
+        result
+    }
+
+    #[inline]
+    fn send_from(&self, queue: &mut &[SendRequest]) -> io::Result<()> {
+        while let Some(first) = queue.first() {
             let group = Ipv4Addr::from_bits(first.to.map_or(0, |handle| handle.0 as u32));
             let most = if self.segmenting.get() { MAX_SEGMENTS } else { 1 };
             let train = Train::at_front(queue.iter().take(most).map(|it| (it.to, it.size())));
@@ -116,7 +130,9 @@ impl UdpMulticast {
                 }
                 other => other?,
             }
-            queue.drain(..train.count).for_each(|send| self.progress.count(&send));
+            let (sent, rest) = queue.split_at(train.count);
+            sent.iter().for_each(|send| self.progress.count(send));
+            *queue = rest;
         }
         Ok(())
     }
@@ -131,7 +147,7 @@ impl SendQueue for UdpMulticast {
     }
 
     fn post(&self, sends: &mut Vec<SendRequest>) -> Result<()> {
-        self.queue.borrow_mut().extend(sends.drain(..));
+        self.queue.borrow_mut().append(sends);
         if !self.progress.is_blocked() {
             self.resume_sending();
         }
@@ -149,14 +165,15 @@ impl Multicast for UdpMulticast {
                 let socket =
                     udp::connect(&self.sockets, node).doing("open a UDP socket to a node")?;
                 let source = socket.local_addr().ok().and_then(|it| it.as_socket());
-                let entry = self.enter(source, Some(node));
+                let entry = enter(&self.sockets, self.token, source, Some(node));
                 self.nodes.borrow_mut().insert(group, (socket, entry));
             }
             Membership::ListenAt(address) => {
                 // First, because the new one takes over its token.
                 self.own.take();
                 let unicast = UdpUnicast::open(&self.sockets, Token(!self.token.0), address)?;
-                self.own.replace(Some((group, unicast, self.enter(Some(address), None))));
+                let entry = enter(&self.sockets, self.token, Some(address), None);
+                self.own.replace(Some((group, unicast, entry)));
             }
         }
         self.entry.update(|id| id.groups.extend((!is_group_of_one(group)).then_some(group)));

@@ -37,6 +37,7 @@ pub struct Train {
 }
 
 impl Train {
+    #[inline]
     pub fn at_front(mut datagrams: impl Iterator<Item = (Option<AddressHandle>, usize)>) -> Self {
         let (group, mut shortest) = datagrams.next().unwrap_or_default();
         let first = size_on_udp(shortest);

@@ -40,8 +40,7 @@ use crate::handshake::Greeting;
 use crate::incoming::{Budget, Incoming};
 use crate::interner::Interner;
 use crate::mesh::{self, Mesh, USUAL_QUEUE};
-use crate::unicast::group_of_one;
-use crate::unicast::is_group_of_one;
+use crate::unicast::{group_of_one, is_group_of_one};
 use crate::{
     Backoff, Event, Fault, LinkId, Membership, Memory, NodeId, Order, Output, Refusal, Settings,
     Source, Stats, StreamId, Subscribers, SubscriptionId, Table, Time, TypeTag,
