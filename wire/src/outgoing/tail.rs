@@ -56,9 +56,10 @@ impl Tail {
         }
     }
 
+    /// On a slow path it is 64 round trips, or probes would be a large part of a light flow.
     #[inline(always)]
     fn patience(&self) -> Duration {
-        PATIENCE.max(self.wait * 4)
+        (self.wait * 32).clamp(PATIENCE, LONG_PATIENCE)
     }
 
     /// For a node that has yet to acknowledge.
