@@ -15,8 +15,8 @@ mod start;
 
 pub use engine::{Engine, Patience, Undelivered};
 pub use handoff::{
-    Alarm, Draft, Feed, Hub, Inbox, Latest, Manner, Notice, OutOfMemory, Outbox, Progress, Run,
-    Singles, Stopped, lock,
+    Alarm, Couch, Draft, Feed, Hub, Inbox, Latest, Manner, Notice, OutOfMemory, Outbox, Progress,
+    Run, Singles, Stopped, lock,
 };
 pub use idle::{Idle, UNWAKEABLE};
 pub use start::{DEFAULT_POOL, Port, Setup, pool_within, start};

@@ -6,7 +6,7 @@ use std::task::{Context, Poll};
 use std::time::{Duration, Instant};
 use std::{fmt, thread};
 
-use fabricast_actors::{Engine, Patience, UNWAKEABLE};
+use fabricast_actors::{Couch, Engine, Patience, UNWAKEABLE};
 use fabricast_wire::Time;
 use tokio::runtime::{Builder, Handle, Runtime};
 use tokio::task::LocalSet;
@@ -45,6 +45,9 @@ pub struct Driver {
     control_interval: Duration,
     /// Of the last turn, while control work is due.
     was_busy: bool,
+    /// Whether work has been coming so often that it is worth waiting for with no runtime.
+    naps: bool,
+    couch: Couch,
     actors: LocalSet,
     runtime: Runtime,
 }
@@ -58,7 +61,7 @@ impl Driver {
             return Err(Error::InRuntime);
         }
         let runtime = Builder::new_current_thread().enable_all().build().map_err(Error::Thread)?;
-        let actors = LocalSet::new();
+        let (actors, couch) = (LocalSet::new(), Couch::new().map_err(Error::Thread)?);
         let engine = actors.block_on(&runtime, async { start_engine() })?;
         let (control_at, idle) = (engine.last_turn(), config.idle);
         Ok(Self {
@@ -68,6 +71,8 @@ impl Driver {
             control_at,
             control_interval: CONTROL_INTERVAL,
             was_busy: false,
+            naps: false,
+            couch,
             actors,
             runtime,
         })
@@ -93,13 +98,16 @@ impl Driver {
         let start = Instant::now();
         // Either yield has the runtime poll for I/O, but tokio's own would allocate.
         self.actors.block_on(&self.runtime, futures_lite::future::yield_now());
-        self.control_interval = if self.engine.take_was_told() {
-            // News is often one step of a recovery, with more to follow.
-            CONTROL_INTERVAL
-        } else {
-            next_quiet_interval(self.control_interval, start.elapsed())
-        };
+        self.control_interval = next_quiet_interval(self.control_interval, start.elapsed());
+        self.heed_news();
         (self.control_at, self.was_busy) = (now + self.control_interval, false);
+    }
+
+    /// News is often one step of a recovery, with more to follow.
+    fn heed_news(&mut self) {
+        if self.engine.take_was_told() {
+            (self.control_interval, self.naps) = (CONTROL_INTERVAL, false);
+        }
     }
 
     /// Runs the broker until the future is done. With no work, it does what `idle` says.
@@ -130,12 +138,37 @@ impl Driver {
                 *last_busy = now;
             } else if !self.idle.sleeps_after(now - *last_busy) {
                 self.idle.give_way();
-            } else if let Some(output) = self.sleep(left, future.as_mut()) {
+            } else if let Some(output) = self.rest(left, last_busy, future.as_mut()) {
                 return Some(output);
-            } else {
-                *last_busy = self.engine.last_turn();
             }
         }
+    }
+
+    /// Naps for up to a control interval after the last work, and after that sleeps.
+    #[inline(never)]
+    fn rest<F: Future>(
+        &mut self,
+        most: Duration,
+        last_busy: &mut Time,
+        mut future: Pin<&mut F>,
+    ) -> Option<F::Output> {
+        let (now, naps_end) = (self.engine.last_turn(), *last_busy + self.control_interval);
+        if self.naps && now < naps_end {
+            self.couch.prepare();
+            let mut cx = Context::from_waker(self.couch.waker());
+            if let Poll::Ready(output) = future.as_mut().poll(&mut cx) {
+                return Some(output);
+            } else if let Some(was_busy) = self.engine.nap(&self.couch, most.min(naps_end - now)) {
+                *last_busy = if was_busy { now } else { *last_busy };
+                return None;
+            }
+        }
+        let output = self.sleep(most, future);
+        self.engine.stay_awake();
+        *last_busy = self.engine.last_turn();
+        self.naps = *last_busy < naps_end;
+        self.heed_news();
+        output
     }
 
     /// Until the future is done, the broker has had work, or the time is up.

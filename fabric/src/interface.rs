@@ -1,6 +1,7 @@
 //! The traits that every back end implements. Dropping a resource releases it.
 
 use std::net::{Ipv4Addr, SocketAddr};
+use std::os::fd::BorrowedFd;
 use std::rc::Rc;
 use std::task::{Context, Poll};
 
@@ -50,6 +51,12 @@ pub trait Device {
     fn poll(&self, completions: &mut Vec<Completion>) -> Backlog;
     /// Arms the queues. After `Pending`, the next completion wakes the task.
     fn poll_ready(&self, cx: &mut Context<'_>) -> Poll<()>;
+    /// For a thread that blocks by itself: it arms, polls, and then waits for the descriptor.
+    fn arm(&self) {}
+    /// `None` if there is none, or a completion is waiting that it would not show.
+    fn descriptor(&self) -> Option<BorrowedFd<'_>> {
+        None
+    }
 }
 
 pub trait Listener {

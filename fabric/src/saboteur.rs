@@ -3,6 +3,7 @@
 use std::cell::{Cell, RefCell};
 use std::collections::{BTreeMap, VecDeque};
 use std::net::{Ipv4Addr, SocketAddr};
+use std::os::fd::BorrowedFd;
 use std::rc::{Rc, Weak};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -162,6 +163,14 @@ impl Device for WrappedDevice {
 
     fn poll_ready(&self, cx: &mut Context<'_>) -> Poll<()> {
         self.inner.poll_ready(cx)
+    }
+
+    fn arm(&self) {
+        self.inner.arm();
+    }
+
+    fn descriptor(&self) -> Option<BorrowedFd<'_>> {
+        self.inner.descriptor()
     }
 }
 

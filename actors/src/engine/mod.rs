@@ -34,11 +34,14 @@ use subscribers::Chutes;
 use tokio::sync::oneshot;
 use transfers::Transfers;
 
-use crate::handoff::{Alarms, Bell, Command, Hub, lock};
+use crate::handoff::{Alarms, Bell, Command, Couch, Hub, lock};
 use crate::owners::{Owner, Signal};
 
 /// Heap blocks are given back after this many ticks with no traffic.
 const TICKS_TO_TRIM: u32 = 4;
+
+/// As coarse as the runtime's timers, so that a short one seldom interrupts a nap.
+const TIMER_GRAIN: Duration = Duration::from_millis(1);
 
 type Node = fabricast_wire::Node<PoolMemory, Chutes>;
 
@@ -152,6 +155,32 @@ impl Engine {
                 return polled;
             }
         }
+    }
+
+    /// Takes a turn and, unless that has had work, blocks until there may be some. The actors do not
+    /// run meanwhile. It gives whether the turn had work, or `None` if the device allows no nap.
+    pub fn nap(&self, couch: &Couch, most: Duration) -> Option<bool> {
+        let device = self.state.borrow().queues.device()?;
+        // First, so that the time for the publishers' last look passes in the arming.
+        if self.at_present().collect(true) {
+            return Some(true);
+        }
+        device.arm();
+        let mut state = self.at_present();
+        let busy = state.turn(true) || !self.hub.wake_on_work(couch.waker());
+        if !busy {
+            state.share_stats();
+            couch.nap(
+                device.descriptor()?,
+                (state.deadline() - state.now).max(TIMER_GRAIN).min(most),
+            );
+        }
+        Some(busy)
+    }
+
+    /// Follows a sleep, whose waker would cost the next bell a system call.
+    pub fn stay_awake(&self) {
+        self.hub.wake_on_work(crate::UNWAKEABLE);
     }
 }
 

@@ -3,6 +3,7 @@
 
 mod alarm;
 mod chute;
+mod couch;
 mod feed;
 mod hub;
 mod inbox;
@@ -20,6 +21,7 @@ mod sync;
 pub use alarm::Alarm;
 pub(crate) use alarm::Alarms;
 pub(crate) use chute::Chute;
+pub use couch::Couch;
 pub use feed::Feed;
 pub(crate) use feed::OpenGap;
 pub(crate) use hub::{Backend, Bell, Command};

@@ -2,6 +2,7 @@
 
 use std::cell::{Cell, RefCell};
 use std::net::SocketAddr;
+use std::os::fd::BorrowedFd;
 use std::rc::Rc;
 use std::task::{Context, Poll, Waker};
 
@@ -120,6 +121,14 @@ impl Device for SealedDevice {
         }
         self.shared.poller.set(Some(cx.waker().clone()));
         self.inner.poll_ready(cx)
+    }
+
+    fn arm(&self) {
+        self.inner.arm();
+    }
+
+    fn descriptor(&self) -> Option<BorrowedFd<'_>> {
+        self.inner.descriptor().filter(|_| self.shared.finished.borrow().is_empty())
     }
 }
 

@@ -226,11 +226,19 @@ impl Device for SocketDevice {
         backlog
     }
 
-    fn poll_ready(&self, cx: &mut Context<'_>) -> Poll<()> {
+    fn arm(&self) {
         self.sockets.put_back();
         // Whatever makes the set ready will not do so again, so epoll must be asked next.
         self.favourite.pause();
-        if !self.sockets.finished.borrow().is_empty() {
+    }
+
+    fn descriptor(&self) -> Option<BorrowedFd<'_>> {
+        self.sockets.finished.borrow().is_empty().then(|| self.sockets.epoll.as_fd())
+    }
+
+    fn poll_ready(&self, cx: &mut Context<'_>) -> Poll<()> {
+        self.arm();
+        if self.descriptor().is_none() {
             return Poll::Ready(());
         }
         match self.sockets.epoll.poll_read_ready(cx) {

@@ -3,6 +3,7 @@
 use std::cell::{Cell, RefCell};
 use std::collections::VecDeque;
 use std::net::{IpAddr, SocketAddr};
+use std::os::fd::BorrowedFd;
 use std::rc::{Rc, Weak};
 use std::task::{Context, Poll, ready};
 use std::time::{Duration, Instant};
@@ -259,8 +260,16 @@ impl Device for VerbsDevice {
         })
     }
 
+    fn arm(&self) {
+        // It fails only on a device that is going, which an event will report.
+        let _ = self.0.domain.completions.arm();
+    }
+
+    fn descriptor(&self) -> Option<BorrowedFd<'_>> {
+        Some(self.0.domain.completions.descriptor())
+    }
+
     fn poll_ready(&self, cx: &mut Context<'_>) -> Poll<()> {
-        // Arming fails only on a device that is going, which an event will report.
         match self.0.domain.completions.poll_ready(cx) {
             Poll::Ready(Ok(())) => Poll::Ready(()),
             _ => Poll::Pending,

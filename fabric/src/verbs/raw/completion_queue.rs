@@ -2,7 +2,7 @@
 
 use std::cell::{Cell, RefCell};
 use std::io;
-use std::os::fd::OwnedFd;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::ptr;
 use std::task::{Context, Poll};
 
@@ -111,20 +111,37 @@ impl CompletionQueue {
     pub fn poll_ready(&self, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
         if let Poll::Ready(readable) = self.readable.poll_read_ready(cx) {
             readable?.clear_ready();
-            let (mut queue, mut context) = (ptr::null_mut(), ptr::null_mut());
-            // SAFETY: the channel is live and does not block. An unacknowledged event would
-            // block the queue's destruction.
-            unsafe {
-                while sys::ibv_get_cq_event(self.channel.get(), &mut queue, &mut context) == 0 {
-                    sys::ibv_ack_cq_events(queue, 1);
-                }
-            }
+            while self.take_event() {}
             self.armed.set(false);
         }
-        if self.armed.replace(true) {
-            return Poll::Pending;
+        if self.armed.get() { Poll::Pending } else { Poll::Ready(self.ask_for_event()) }
+    }
+
+    /// Later completions make the descriptor readable.
+    pub fn arm(&self) -> io::Result<()> {
+        if self.take_event() || !self.armed.get() { self.ask_for_event() } else { Ok(()) }
+    }
+
+    pub fn descriptor(&self) -> BorrowedFd<'_> {
+        self.readable.as_fd()
+    }
+
+    fn take_event(&self) -> bool {
+        let (mut queue, mut context) = (ptr::null_mut(), ptr::null_mut());
+        // SAFETY: the channel is live and does not block. An unacknowledged event would block the
+        // queue's destruction.
+        unsafe {
+            let has_one = sys::ibv_get_cq_event(self.channel.get(), &mut queue, &mut context) == 0;
+            if has_one {
+                sys::ibv_ack_cq_events(queue, 1);
+            }
+            has_one
         }
+    }
+
+    fn ask_for_event(&self) -> io::Result<()> {
+        self.armed.set(true);
         // SAFETY: the queue is live.
-        Poll::Ready(checked(unsafe { sys::ibv_req_notify_cq(self.raw.get(), 0) }))
+        checked(unsafe { sys::ibv_req_notify_cq(self.raw.get(), 0) })
     }
 }

@@ -125,6 +125,7 @@ impl Domain {
         self.serials.replace(self.serials.get().wrapping_add(1))
     }
 
+    #[inline]
     pub fn post_link_receives(&self) -> io::Result<()> {
         self.link_receives.refill(&self.pool, self.local_key())
     }

@@ -140,6 +140,7 @@ impl QueuePair {
         }
     }
 
+    #[inline]
     pub fn post_receives(&self) -> io::Result<()> {
         self.receives.borrow_mut().refill(&self.domain.pool, self.domain.local_key(), |chain| {
             // SAFETY: the chain is whole, and its buffers are kept until they complete.

@@ -41,15 +41,31 @@ impl Receives {
         }
     }
 
-    /// Posts chains of receives, once an eighth of the queue or a whole chain is vacant.
+    /// Once an eighth of the queue or a whole chain is vacant.
+    #[inline]
+    fn is_low(&self) -> bool {
+        self.vacant.len() >= self.posted.len().div_ceil(8).clamp(1, CHAIN)
+    }
+
+    #[inline]
     pub fn refill(
         &mut self,
         pool: &Pool,
         key: u32,
         post: impl Fn(*mut sys::ibv_recv_wr) -> c_int,
     ) -> io::Result<()> {
+        if self.is_low() { self.post_chains(pool, key, post) } else { Ok(()) }
+    }
+
+    #[inline(never)]
+    fn post_chains(
+        &mut self,
+        pool: &Pool,
+        key: u32,
+        post: impl Fn(*mut sys::ibv_recv_wr) -> c_int,
+    ) -> io::Result<()> {
         let (size, skip, _) = self.layout();
-        while self.vacant.len() >= self.posted.len().div_ceil(8).clamp(1, CHAIN) {
+        while self.is_low() {
             let mut entries: [sys::ibv_sge; CHAIN] = Plain::zeroed();
             let mut requests: [sys::ibv_recv_wr; CHAIN] = Plain::zeroed();
             let mut chain = ptr::null_mut();
@@ -106,6 +122,7 @@ impl SharedReceives {
         self.raw.get().addr() == address
     }
 
+    #[inline]
     pub(super) fn refill(&self, pool: &Pool, key: u32) -> io::Result<()> {
         self.receives.borrow_mut().refill(pool, key, |chain| {
             // SAFETY: the chain is whole, and its buffers are kept until they complete.
