@@ -48,7 +48,9 @@ fn one_at_a_time(
     times: &mut Histogram<u64>,
 ) -> Result<u64> {
     let (counted_from, mut sent) = (Instant::now() + plan.warm_up, 0);
-    while times.is_empty() || Instant::now() < counted_from + plan.duration {
+    while times.len() < plan.least_round_trips.max(1)
+        || Instant::now() < counted_from + plan.duration
+    {
         let (start, mut answers) = (Instant::now(), 0);
         transport.send(Stamp(sent))?;
         transport.flush()?;

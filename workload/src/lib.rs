@@ -105,6 +105,8 @@ pub struct Plan {
     /// What happens before this has passed is not counted.
     pub warm_up: Duration,
     pub duration: Duration,
+    /// A ping that sends one at a time goes on until it has timed so many.
+    pub least_round_trips: u64,
     /// Messages a second. Without it a source sends all that it can, and a ping one at a time.
     pub rate: Option<f64>,
 }

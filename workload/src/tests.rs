@@ -31,8 +31,16 @@ impl<F: FnMut(Stamp) -> bool> Transport for Mirror<F> {
 /// Messages 200 to 299 are counted.
 fn ping(lets_through: impl FnMut(Stamp) -> bool) -> Result<Option<Outcome>> {
     let (duration, rate) = (Duration::from_millis(100), Some(1000.0));
-    let plan =
-        Plan { role: Role::Ping, index: 0, others: 1, size: 64, warm_up: WARM_UP, duration, rate };
+    let plan = Plan {
+        role: Role::Ping,
+        index: 0,
+        others: 1,
+        size: 64,
+        warm_up: WARM_UP,
+        duration,
+        least_round_trips: 0,
+        rate,
+    };
     plan.run(&mut Mirror { waiting: VecDeque::new(), lets_through })
 }
 

@@ -89,6 +89,7 @@ pub fn run(role: Role, options: &Options, config: ConfigBuilder) -> Result<()> {
             others: servers.len(),
             size,
             warm_up: fabricast_workload::WARM_UP,
+            least_round_trips: 0,
             duration,
             rate,
         };

@@ -79,6 +79,16 @@ impl Host {
         );
     }
 
+    /// The switch would flood multicast to it, as none that tracks groups does. `mend` leaves it so.
+    pub fn unplug_standby_nic(&self) {
+        let active = self.run("cat /sys/class/net/bond0/bonding/active_slave");
+        self.switch.run(&format!(
+            "ip link set {}-{} nomaster",
+            self.name,
+            u8::from(active == "eth0")
+        ));
+    }
+
     /// Whether the bond changes its MAC address when it fails over. It drops the link a moment.
     pub fn set_failover_changes_mac(&self, changes: bool) {
         let mode = if changes { "active" } else { "none" };

@@ -141,7 +141,7 @@ fn on_sockets(rows: &mut Rows, readings: &Readings, mtu: u32) {
     let work = "eight to one, 1 KiB";
     let together = best(work, OURS, Rate);
     let fairness = together.as_ref().and_then(|it| best(work, &[it.system], Fairness));
-    add(work, together, best(work, OURS_ALONE, Rate), 0.8);
+    add(work, together, best(work, OURS_SINGLE, Rate), 0.8);
     add("eight to one, least share", fairness, constant("equal share", Fairness, 1.0), 0.8);
 }
 
@@ -215,13 +215,15 @@ pub fn judge(readings: &Readings) -> Vec<Row> {
     use Metric::*;
     let mut rows = Rows::default();
     MTUS.into_iter().for_each(|mtu| on_sockets(&mut rows, readings, mtu));
-    let (ours, peers) =
-        ([OURS, &[ADAPTIVE], OURS_MULTICAST, OURS_LOCAL].concat(), [AERON, OTHER_PEERS].concat());
+    let (ours, peers) = (
+        [OURS, &[ADAPTIVE, ADAPTIVE_MULTICAST], OURS_MULTICAST, OURS_LOCAL].concat(),
+        [AERON, OTHER_PEERS].concat(),
+    );
     for (work, baseline, metric, target) in [
         ("one to one, 1 KiB, no offload, MTU 1500", &peers[..], Rate, 1.0),
         ("multicast, 1 KiB, 1% loss, no offload, MTU 1500", AERON, Rate, 1.0),
         ("two threads, 64 B", &["aeron-ipc"], Rate, 1.0),
-        ("verbs: round trip, multicast", &["ib_send_lat-ud"], P50, 1.15),
+        ("verbs: round trip, multicast", PERFTEST_UD, P50, 1.15),
         ("verbs: round trip, RC", PERFTEST_RC, P50, 1.15),
         ("verbs: 64 B", &["ib_send_bw", "ucx-am_bw"], Rate, 30.0),
         ("verbs: 1 MiB", &["ib_write_bw"], Rate, 0.9),
@@ -230,14 +232,14 @@ pub fn judge(readings: &Readings) -> Vec<Row> {
         rows.add(work.into(), ours, baseline, target);
     }
     // These baselines only spin, so they are held against our ways that do.
-    let (multicast, beside) = (OURS_MULTICAST[0], "verbs: round trip, multicast");
-    for (name, work, systems, target) in [
-        ("multicast, to bare multicast", beside, [multicast, "bare-verbs-multicast"], 1.15),
-        ("RC, to bare RC", BESIDE_UCX, [INLINE, "bare-verbs-rc"], 1.15),
-        ("multicast, to UCX", BESIDE_UCX, [multicast, "ucx-am_lat"], 1.0),
-        ("RC, to UCX", BESIDE_UCX, [INLINE, "ucx-am_lat"], 1.0),
+    let multicast = OURS_MULTICAST[0];
+    for (name, systems, target) in [
+        ("multicast, to bare multicast", [multicast, "bare-verbs-multicast"], 1.15),
+        ("RC, to bare RC", [INLINE, "bare-verbs-rc"], 1.15),
+        ("multicast, to UCX", [multicast, "ucx-am_lat"], 1.0),
+        ("RC, to UCX", [INLINE, "ucx-am_lat"], 1.0),
     ] {
-        let [ours, baseline] = systems.map(|it| readings.figure(work, it, P50));
+        let [ours, baseline] = systems.map(|it| readings.figure(BESIDE_UCX, it, P50));
         rows.add(format!("verbs: round trip, {name}"), ours, baseline, target);
     }
     let [three, one] = ["verbs: three subscribers", "verbs: one subscriber"]

@@ -11,7 +11,7 @@ use fabricast_workload::{Outcome, Plan, Role, Seat, WARM_UP};
 
 use crate::stock;
 use crate::turns::{PATIENT, Share, rotate};
-use crate::works::{ADAPTIVE, Load, Network, Timing, Traffic};
+use crate::works::{Load, Network, Timing, Traffic};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Metric {
@@ -66,7 +66,7 @@ impl Runner {
             let runs = systems.iter().zip(&shares).map(|(system, share)| {
                 let is_stock = system.starts_with("ib_") || system.starts_with("ucx");
                 let run = if is_stock { stock::run } else { run_seats };
-                scope.spawn(move || run(share, traffic, system, duration))
+                scope.spawn(move || run(share, &traffic.of(system), system, duration))
             });
             let runs: Vec<_> = runs.collect();
             let rotate = AssertUnwindSafe(|| rotate(&shares, |index| runs[index].is_finished()));
@@ -85,17 +85,21 @@ impl Runner {
         self.labs.resize_with(systems.len(), || (traffic.kind, Lab::start(traffic.kind, hosts)));
         // One lab may be faster than another, so no system keeps its own.
         self.labs.rotate_left(1);
-        self.labs.iter_mut().zip(systems).for_each(|((_, lab), it)| set_network(lab, traffic, it));
+        for ((_, lab), system) in self.labs.iter_mut().zip(systems) {
+            set_network(lab, &traffic.of(system));
+        }
     }
 }
 
-fn set_network(lab: &mut Lab, traffic: &Traffic, system: &str) {
-    if traffic.kind == Kind::Namespaces {
+fn set_network(lab: &mut Lab, traffic: &Traffic) {
+    if lab.is_rdma() {
+        lab.hosts.iter().for_each(Host::unplug_standby_nic);
+    } else {
         use Network::*;
         lab.set_mtu(traffic.mtu);
         let offloads = matches!(traffic.network, Clean | Lossy);
         lab.hosts.iter().for_each(|host| host.set_segmentation_offload(offloads));
-        if matches!(traffic.network, Lossy | UnsegmentedAndLossy) && !system.ends_with("lossless") {
+        if matches!(traffic.network, Lossy | UnsegmentedAndLossy) {
             lab.hosts[traffic.senders..].iter().for_each(|host| host.lose_multicast(1));
         }
     }
@@ -108,7 +112,6 @@ fn run_seats(
     duration: Duration,
 ) -> Result<Reading> {
     let (senders, receivers) = share.lab.hosts.split_at(traffic.senders);
-    let senders = if system.ends_with("alone") { &senders[..1] } else { senders };
     let (receivers, bystanders) = receivers.split_at(traffic.receivers);
     let skipper = bystanders.first().filter(|_| system.ends_with("skipper"));
     let skip = format!("{PATIENT} fabricast sub bench.Source --skip");
@@ -121,12 +124,13 @@ fn run_seats(
     // Soft-RoCE moves a stream in threads of the kernel, on its host's only processor.
     let crowded = senders.len() + receivers.len() > std::thread::available_parallelism()?.get()
         || (traffic.kind == Kind::SoftRoce && traffic.role == Role::Source)
-        || system == ADAPTIVE;
+        || system.ends_with("adaptive");
     let counts_bytes = traffic.rate.is_some() && traffic.role == Role::Source;
     // A short run would magnify the bytes of meeting, and the page faults of the first long messages.
     let is_slow = traffic.kind == Kind::SoftRoce && traffic.size >= 1 << 20;
-    let duration = duration * share.stretch * if counts_bytes || is_slow { 4 } else { 1 };
-    let warm_up = WARM_UP * share.stretch;
+    let duration = duration * share.stretch() * if counts_bytes || is_slow { 4 } else { 1 };
+    let warm_up = WARM_UP * share.stretch();
+    let least_round_trips = (traffic.round_trips * duration.as_secs_f64()) as u64;
     let bytes_before = counts_bytes.then(|| senders[0].bytes_sent());
     let mut processes = Vec::new();
     for (hosts, others, role) in
@@ -138,14 +142,23 @@ fn run_seats(
             let Traffic { size, rate, .. } = *traffic;
             let seat = Seat {
                 system: system.trim_end_matches("-lossless").into(),
-                plan: Plan { role, index, others: others.len(), size, warm_up, duration, rate },
+                plan: Plan {
+                    role,
+                    index,
+                    others: others.len(),
+                    size,
+                    warm_up,
+                    duration,
+                    least_round_trips,
+                    rate,
+                },
                 address: host.address.parse()?,
                 others: others.iter().map(|it| it.address.parse()).collect::<Result<_, _>>()?,
                 link_mtu: traffic.mtu as usize,
                 crowded,
             };
             let seat = serde_json::to_string(&seat)?;
-            let patience = if share.stretch > 1 { PATIENT } else { "" };
+            let patience = if share.stretch() > 1 { PATIENT } else { "" };
             // The cores differ in speed too, so each system's ends get the same ones.
             let pinning = match traffic.timing {
                 Timing::ByTurnsPinned => format!("taskset -c {}", u8::from(role == traffic.role)),
@@ -164,7 +177,7 @@ fn run_seats(
         ));
     }
     let mut reading = Reading::new();
-    for output in outputs(&processes, duration)? {
+    for output in outputs(&processes, warm_up + duration)? {
         for line in output.lines().filter(|line| line.starts_with('{')) {
             record(&mut reading, serde_json::from_str(line)?);
         }
@@ -214,9 +227,9 @@ pub fn limit(duration: Duration) -> String {
     format!("timeout -s KILL {}", 2 * duration.as_secs() + 25)
 }
 
-pub fn outputs(processes: &[Process<'_>], duration: Duration) -> Result<Vec<String>> {
+pub fn outputs(processes: &[Process<'_>], expected: Duration) -> Result<Vec<String>> {
     // Each look takes a core from them. They have a time limit.
-    let mut pause = WARM_UP + duration;
+    let mut pause = expected;
     while !processes.iter().all(Process::has_exited) {
         std::thread::sleep(std::mem::replace(&mut pause, Duration::from_millis(200)));
     }

@@ -31,14 +31,17 @@ pub fn run(
             ":13337",
         )
     };
-    // The column that holds the figure, in the last row of numbers.
+    // Each with the column that holds the figure, in the last row of numbers.
+    let send_lat =
+        |options| (perftest("ib_send_lat", options, traffic.round_trips), 4, Metric::P50, 2.0);
     let ((command, port), column, metric, scale) = match system {
-        "ib_send_lat" => (perftest("ib_send_lat", "", 700.0), 4, Metric::P50, 2.0),
-        "ib_send_lat-events" => (perftest("ib_send_lat", "-e", 900.0), 4, Metric::P50, 2.0),
-        "ib_send_lat-ud" => (perftest("ib_send_lat", "-c UD", 1100.0), 4, Metric::P50, 2.0),
+        "ib_send_lat" => send_lat(""),
+        "ib_send_lat-events" => send_lat("-e"),
+        "ib_send_lat-ud" => send_lat("-c UD"),
+        "ib_send_lat-ud-events" => send_lat("-c UD -e"),
         "ib_send_bw" => (perftest("ib_send_bw", "-N", 20_000.0), 4, Metric::Rate, 1e6),
         "ib_write_bw" => (perftest("ib_write_bw", "-N", 100.0), 4, Metric::Rate, 1e6),
-        "ucx-am_lat" => (ucx("am_lat", 700.0), 1, Metric::P50, 2.0),
+        "ucx-am_lat" => (ucx("am_lat", traffic.round_trips), 1, Metric::P50, 2.0),
         _ => (ucx("am_bw", 20_000.0), 7, Metric::Rate, 1.0),
     };
     let [client, server]: [&Host; 2] = [&share.lab.hosts[0], &share.lab.hosts[1]];

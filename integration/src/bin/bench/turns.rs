@@ -21,9 +21,8 @@ pub const PATIENT: &str = "FABRICAST_PEER_TIMEOUT=60s";
 /// One system's lab, and its part of the time.
 pub struct Share<'a> {
     pub lab: &'a Lab,
-    /// How many seconds pass on its clocks in each that it runs.
-    pub stretch: u32,
-    is_alone: bool,
+    /// That take turns, with this one.
+    systems: u32,
     processes: Mutex<Processes>,
 }
 
@@ -45,13 +44,17 @@ impl Processes {
 
 impl<'a> Share<'a> {
     pub fn new(lab: &'a Lab, systems: usize) -> Self {
-        let stretch = if lab.is_rdma() { 1 } else { systems as u32 };
-        Self { lab, stretch, is_alone: systems == 1, processes: Mutex::default() }
+        Self { lab, systems: systems as u32, processes: Mutex::default() }
+    }
+
+    /// How many seconds pass on its clocks in each that it runs.
+    pub fn stretch(&self) -> u32 {
+        if self.lab.is_rdma() { 1 } else { self.systems }
     }
 
     /// It must lead a process group. Machines are stopped whole.
     pub fn add(&self, process: &Process<'_>) {
-        let group = (self.stretch > 1).then(|| process.pid());
+        let group = (self.stretch() > 1).then(|| process.pid());
         let mut processes = self.processes.lock().unwrap();
         processes.groups.extend(group);
         processes.signal();
@@ -59,11 +62,11 @@ impl<'a> Share<'a> {
 
     /// Makes a reading what it would have been with all of the time.
     pub fn scale(&self, reading: &mut Reading) {
-        reading.entry(Metric::Rate).and_modify(|rate| *rate *= f64::from(self.stretch));
+        reading.entry(Metric::Rate).and_modify(|rate| *rate *= f64::from(self.stretch()));
         // The stops are in the tail: one in thousands of round trips, or in a hundred emulated ones.
         reading.retain(|metric, _| match metric {
-            Metric::P99 => self.is_alone || !self.lab.is_rdma(),
-            Metric::P99_9 => self.is_alone,
+            Metric::P99 => self.systems == 1 || !self.lab.is_rdma(),
+            Metric::P99_9 => self.systems == 1,
             _ => true,
         });
     }
@@ -75,11 +78,22 @@ impl<'a> Share<'a> {
         processes.signal();
     }
 
-    /// Programs take unequal times to start on machines, so each holds its turn until it is busy.
-    fn wait_out_turn(&self, owed: Duration, is_done: impl Fn() -> bool) {
-        if !self.lab.is_rdma() {
-            return std::thread::sleep(owed);
+    /// Gives by how much it ran over. Programs take unequal times to start on machines, so those
+    /// hold their turn until they are busy.
+    fn take_turn(&self, last_overrun: Duration, is_done: impl Fn() -> bool) -> Duration {
+        let (began, owed) = (Instant::now(), TURN.saturating_sub(last_overrun));
+        self.set_running(true);
+        if self.lab.is_rdma() {
+            self.wait_until_busy(is_done);
+            self.set_running(false);
+            return Duration::ZERO;
         }
+        std::thread::sleep(owed);
+        self.set_running(false);
+        began.elapsed().saturating_sub(owed)
+    }
+
+    fn wait_until_busy(&self, is_done: impl Fn() -> bool) {
         while !is_done() {
             let before = self.lab.packets_sent();
             std::thread::sleep(MACHINES_TURN);
@@ -97,11 +111,7 @@ pub fn rotate(shares: &[Share<'_>], is_done: impl Fn(usize) -> bool) {
     shares.iter().for_each(|share| share.set_running(false));
     while !(0..shares.len()).all(&is_done) {
         for (index, (share, overrun)) in shares.iter().zip(&mut overruns).enumerate() {
-            let (began, owed) = (Instant::now(), TURN.saturating_sub(*overrun));
-            share.set_running(true);
-            share.wait_out_turn(owed, || is_done(index));
-            share.set_running(false);
-            *overrun = began.elapsed().saturating_sub(owed);
+            *overrun = share.take_turn(*overrun, || is_done(index));
         }
     }
     shares.iter().for_each(|share| share.set_running(true));

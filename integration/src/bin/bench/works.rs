@@ -11,13 +11,15 @@ pub const SIZES: [(usize, &str); 3] = [(64, "64 B"), (1 << 10, "1 KiB"), (1 << 2
 pub const OURS: &[&str] = &[INLINE, TYPED];
 pub const INLINE: &str = "fabricast-inline";
 pub const TYPED: &str = "fabricast-typed";
-/// On RC, Soft-RoCE works in threads of the kernel, which a thread that spins keeps waiting.
+/// Soft-RoCE works in threads of the kernel, which a thread that spins keeps waiting.
 pub const ADAPTIVE: &str = "fabricast-inline-adaptive";
+pub const ADAPTIVE_MULTICAST: &str = "fabricast-inline-multicast-adaptive";
 pub const UNICAST: &str = "fabricast-inline-unicast";
 pub const PERFTEST_RC: &[&str] = &["ib_send_lat", "ib_send_lat-events"];
+pub const PERFTEST_UD: &[&str] = &["ib_send_lat-ud", "ib_send_lat-ud-events"];
 pub const OURS_MULTICAST: &[&str] = &["fabricast-inline-multicast", "fabricast-typed-multicast"];
 /// With only the first of the senders.
-pub const OURS_ALONE: &[&str] = &["fabricast-inline-alone", "fabricast-typed-alone"];
+pub const OURS_SINGLE: &[&str] = &["fabricast-inline-single", "fabricast-typed-single"];
 /// Spared the work's loss.
 pub const OURS_LOSSLESS: &[&str] =
     &["fabricast-inline-multicast-lossless", "fabricast-typed-multicast-lossless"];
@@ -69,9 +71,21 @@ pub struct Traffic {
     /// Whether there is one more host, where a system that ends in `skipper` has a stopped one.
     pub has_bystander: bool,
     pub timing: Timing,
+    /// perftest and UCX count round trips, not time. All systems beside them make at least this
+    /// many for each second of the run, so that on a slow day they still end together.
+    pub round_trips: f64,
 }
 
 impl Traffic {
+    /// Some systems are baselines, which are spared a part of their work.
+    pub fn of(&self, system: &str) -> Self {
+        match system.rsplit('-').next() {
+            Some("single") => Self { senders: 1, ..self.clone() },
+            Some("lossless") => Self { network: Network::Clean, ..self.clone() },
+            _ => self.clone(),
+        }
+    }
+
     pub fn hosts(&self) -> usize {
         self.senders + self.receivers + usize::from(self.has_bystander)
     }
@@ -117,6 +131,7 @@ fn one_to_one(kind: Kind, mtu: u32, size: usize) -> Traffic {
         rate: None,
         has_bystander: false,
         timing: Timing::Apart,
+        round_trips: 0.0,
     }
 }
 
@@ -133,7 +148,7 @@ fn on_sockets(mtu: u32) -> Vec<Work> {
         works.push(work(format!("one to four, {label}"), traffic, &[OURS, AERON, OTHER_PEERS]));
     }
     works.extend([
-        by_turns("eight to one, 1 KiB", Traffic { senders: 8, ..of(1024) }, &[OURS, OURS_ALONE]),
+        by_turns("eight to one, 1 KiB", Traffic { senders: 8, ..of(1024) }, &[OURS, OURS_SINGLE]),
         work("round trip", ping.clone(), &[OURS, &[UNICAST], &AERON[..1], OTHER_PEERS]),
         pinned(BY_TURNS, ping.clone(), &[&[INLINE, UNICAST], &OURS_MULTICAST[..1], AERON, FLOORS]),
         by_turns(
@@ -186,19 +201,28 @@ fn messaging() -> Vec<Work> {
 fn on_verbs() -> Vec<Work> {
     let of = |size| one_to_one(Kind::SoftRoce, fabricast_integration::lab::Lab::MTU, size);
     let ping = Traffic { role: Role::Ping, ..of(64) };
+    let [quick, slow] = [1100.0, 700.0].map(|round_trips| Traffic { round_trips, ..ping.clone() });
     let paced = |receivers| Traffic { receivers, rate: Some(500.0), ..of(3000) };
     vec![
         // In three works, since each system needs two machines.
         by_turns(
             "verbs: round trip, multicast",
-            ping.clone(),
-            &[&OURS_MULTICAST[..1], &["ib_send_lat-ud", "bare-verbs-multicast"]],
+            quick,
+            &[&[ADAPTIVE_MULTICAST, "bare-verbs-multicast-events"], PERFTEST_UD],
         ),
-        by_turns("verbs: round trip, RC", ping.clone(), &[&[INLINE, ADAPTIVE], PERFTEST_RC]),
+        by_turns(
+            "verbs: round trip, RC",
+            slow.clone(),
+            &[&[ADAPTIVE, "bare-verbs-rc-events"], PERFTEST_RC],
+        ),
         by_turns(
             BESIDE_UCX,
-            ping.clone(),
-            &[&[INLINE], &OURS_MULTICAST[..1], &["ucx-am_lat", "bare-verbs-rc"]],
+            slow,
+            &[
+                &[INLINE],
+                &OURS_MULTICAST[..1],
+                &["ucx-am_lat", "bare-verbs-rc", "bare-verbs-multicast"],
+            ],
         ),
         work("verbs: round trip, own thread", ping, &[&[TYPED], &OURS_MULTICAST[1..]]),
         work("verbs: 64 B", of(64), &[OURS, &["ib_send_bw", "ucx-am_bw"]]),

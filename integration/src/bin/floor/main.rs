@@ -28,8 +28,8 @@ fn main() -> Result<()> {
         "bare-udp" => seat.play(Udp::open(&seat, false, stream, message)?),
         "bare-multicast" => seat.play(Udp::open(&seat, true, stream, message)?),
         "bare-trains" => seat.play(trains::Trains::open(&seat, stream, message)?),
-        "bare-verbs-multicast" => verbs::play(&seat, true, stream),
-        "bare-verbs-rc" => verbs::play(&seat, false, stream),
+        "bare-verbs-multicast" | "bare-verbs-multicast-events" => verbs::play(&seat, true, stream),
+        "bare-verbs-rc" | "bare-verbs-rc-events" => verbs::play(&seat, false, stream),
         other => bail!("there is no floor called {other}"),
     }
 }
@@ -154,9 +154,13 @@ impl Transport for Udp {
         Ok(())
     }
 
-    fn receive(&mut self, _: bool, mut each: impl FnMut(Stamp, usize)) -> Result<()> {
-        if let size @ 1.. = moved(self.socket.recv(&mut self.message))? {
+    /// At a fixed rate it takes all that has come, or it would never catch up after a stall.
+    fn receive(&mut self, may_wait: bool, mut each: impl FnMut(Stamp, usize)) -> Result<()> {
+        while let size @ 1.. = moved(self.socket.recv(&mut self.message))? {
             each(Stamp::read(&self.message), size);
+            if may_wait {
+                break;
+            }
         }
         Ok(())
     }

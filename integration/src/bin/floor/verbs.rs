@@ -1,4 +1,4 @@
-//! Verbs, with one inline send and a spinning poll. perftest cannot multicast on RoCE.
+//! Verbs, with one inline send and a poll that spins or waits for an event. perftest cannot multicast on RoCE.
 
 use std::future::poll_fn;
 use std::net::TcpStream;
@@ -11,6 +11,7 @@ use fabricast_fabric::{
     Token, verbs,
 };
 use fabricast_workload::{Role, Seat, Stamp, Transport};
+use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 
 use crate::{PORT, group_of, wait_for_the_other};
 
@@ -26,6 +27,7 @@ struct Verbs {
     way: Way,
     device: Rc<dyn Device>,
     size: usize,
+    sleeps: bool,
     pool: Pool,
     carver: Carver,
     sends: Vec<SendRequest>,
@@ -48,6 +50,7 @@ pub fn play(seat: &Seat, multicast: bool, stream: TcpStream) -> Result<()> {
             way,
             device,
             size: seat.plan.size,
+            sleeps: seat.system.ends_with("events"),
             pool,
             carver: Carver::default(),
             sends: Vec::new(),
@@ -106,7 +109,15 @@ impl Transport for Verbs {
     }
 
     fn receive(&mut self, _: bool, mut each: impl FnMut(Stamp, usize)) -> Result<()> {
+        if self.sleeps {
+            self.device.arm();
+        }
         self.device.poll(&mut self.completions);
+        if self.sleeps && self.completions.is_empty() {
+            let channel = self.device.descriptor().context("the device has no channel")?;
+            poll(&mut [PollFd::new(channel, PollFlags::POLLIN)], PollTimeout::NONE)?;
+            self.device.poll(&mut self.completions);
+        }
         for completion in self.completions.drain(..) {
             if let Completion::Datagrams { bytes, .. } | Completion::Packet { bytes, .. } =
                 completion
