@@ -8,7 +8,7 @@ usage() {
 ./x demo          a publisher and three subscribers, on sockets
 ./x demo --rdma   the same on Soft-RoCE, in four virtual machines
 ./x test          lints, each feature set, and every test
-./x test ARGS     only `cargo test ARGS`, with the lab: ./x test --test delivery
+./x test ARGS     only `cargo test ARGS`, with the lab: ./x test --test lab delivery
 ./x bench [ARGS]  Fabricast beside its peers, in about 70 minutes; see --help
 ./x wide [WORD]   time each feature through each interface, at odd sizes
 ./x soak [ARGS]   every feature under random faults, for 30 minutes; see --help
@@ -106,8 +106,7 @@ check_under_libclang_19() {
 }
 
 lint() {
-  step "rustfmt and clippy, with $binding"
-  cargo fmt --all --check
+  step "clippy, with $binding"
   cargo clippy --locked --workspace --all-targets "${features[@]}" -- -D warnings
   step "sockets alone"
   cargo clippy --workspace --no-default-features -- -D warnings
@@ -120,10 +119,21 @@ lint() {
   fi
 }
 
+build_cost() { cargo build --release --workspace --bin cost "${features[@]}"; }
+
+# Nothing here depends on time, so it gets only what the other tests leave of the processors.
+use_spare_time() {
+  renice -n 19 -p $BASHPID >/dev/null
+  step "instruction counts"
+  build_cost
+  cargo test --workspace --test cost "${features[@]}" -- "$@"
+  lint
+}
+
 run_tests() {
-  local selection=("$@") harness=() has_lab=
+  local selection=("$@") harness=() has_lab= spare= status=0
   choose_binding
-  [ $# -gt 0 ] || lint
+  [ $# -gt 0 ] || cargo fmt --all --check
   step "the lab"
   if prepare_lab; then
     prepare_tools
@@ -139,10 +149,21 @@ run_tests() {
   cargo fetch --locked --target host-tuple
   # Naming a test gives the programs the features of tests, so that nothing is compiled twice.
   cargo build --workspace --bins --test cost "${features[@]}"
-  cargo build --release --workspace --bin cost "${features[@]}"
+  if [ $# = 0 ]; then
+    cargo test --workspace --no-run "${features[@]}"
+    use_spare_time "${harness[@]}" &>"$target/spare.log" &
+    spare=$!
+  elif [[ " $* " == *" cost "* ]]; then
+    build_cost
+  fi
   [[ " $* " == *" -- "* ]] || selection+=(--)
-  cargo test --workspace --no-fail-fast "${features[@]}" "${selection[@]}" "${harness[@]}"
+  cargo test --workspace --no-fail-fast "${features[@]}" "${selection[@]}" "${harness[@]}" || status=$?
+  if [ -n "$spare" ]; then
+    wait $spare || status=$?
+    cat "$target/spare.log"
+  fi
   [ -n "$has_lab" ] || no_lab
+  return $status
 }
 
 demo() {

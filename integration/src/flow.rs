@@ -24,14 +24,16 @@ impl<'a> Since<'a> {
         Self { program, start: 0 }
     }
 
+    #[track_caller]
+    pub fn wait_for<T>(&self, what: &str, find: impl Fn(&str) -> Option<T>) -> T {
+        self.program.wait_for(what, |output| find(&output[self.start..]))
+    }
+
     /// Waits for a line with all these words.
     #[track_caller]
     pub fn shows(&self, words: &[&str]) {
-        self.program.wait_for(&format!("{words:?}"), |output| {
-            output[self.start..]
-                .lines()
-                .any(|line| words.iter().all(|it| line.contains(it)))
-                .then_some(())
+        self.wait_for(&format!("{words:?}"), |output| {
+            output.lines().any(|line| words.iter().all(|it| line.contains(it))).then_some(())
         });
     }
 
@@ -103,10 +105,9 @@ impl<'a> Flow<'a> {
     /// Waits until every subscriber is served by multicast, and it needs no repairs.
     #[track_caller]
     pub fn wait_for_multicast(&self) {
-        let (before, subscribers) = (self.programs[0].output().len(), self.programs.len() - 1);
-        self.programs[0].wait_for("all on multicast", |output| {
-            let reports: Vec<_> =
-                output[before..].lines().filter(|it| it.starts_with("routes")).collect();
+        let subscribers = self.programs.len() - 1;
+        Since::now(&self.programs[0]).wait_for("all on multicast", |output| {
+            let reports: Vec<_> = output.lines().filter(|it| it.starts_with("routes")).collect();
             let recent = reports.last_chunk::<4>()?;
             let [multicast, repaired] = ["multicast", "repaired"]
                 .map(|it| [recent[0], recent[3]].map(|line| last_number(line, it)));

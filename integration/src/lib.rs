@@ -7,7 +7,7 @@ pub mod fuzz;
 pub mod lab;
 pub mod scenario;
 
-/// Makes two tests of each function, which get the shared lab of each kind. Call it with
+/// Makes two tests of each function, which get three hosts of each kind. Call it with
 /// parentheses, or rustfmt skips the functions.
 #[macro_export]
 macro_rules! on_both_back_ends {
@@ -15,12 +15,12 @@ macro_rules! on_both_back_ends {
         mod verbs {
             use super::*;
             $(#[test] #[ignore = "needs the lab: ./x test"]
-            fn $name() { let $lab = &mut *Lab::shared(Kind::SoftRoce); $body })*
+            fn $name() { let $lab = &mut *Lab::shared(); $body })*
         }
         mod sockets {
             use super::*;
             $(#[test] #[ignore = "needs network namespaces: ./x test"]
-            fn $name() { let $lab = &mut *Lab::shared(Kind::Namespaces); $body })*
+            fn $name() { let $lab = &mut Lab::start($crate::lab::Kind::Namespaces, 3); $body })*
         }
     };
 }

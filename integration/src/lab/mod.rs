@@ -15,7 +15,7 @@ use std::os::unix::net::{UnixListener, UnixStream};
 use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
 use std::process::{Child, Command};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
 use std::time::{Duration, Instant};
 
 pub use host::Host;
@@ -53,7 +53,7 @@ pub struct Lab {
     folder: PathBuf,
     switch: Arc<Shell>,
     switch_process: Child,
-    monitors: Vec<Monitor>,
+    monitors: OnceLock<Vec<Monitor>>,
 }
 
 /// Where cargo has put the workspace's binaries.
@@ -92,8 +92,14 @@ impl Lab {
             "trap 'rm -rf \"$PWD\"; kill -KILL 0' EXIT; PATH={}:$PATH:/usr/sbin:/sbin",
             text(&programs())
         ));
-        let mut lab =
-            Self { hosts: Vec::new(), kind, folder, switch, switch_process, monitors: Vec::new() };
+        let mut lab = Self {
+            hosts: Vec::new(),
+            kind,
+            folder,
+            switch,
+            switch_process,
+            monitors: OnceLock::new(),
+        };
         if kind != Kind::Loopback {
             lab.switch.run(
                 "mount -t tmpfs run /run &&
@@ -110,23 +116,18 @@ impl Lab {
         if kind == Kind::SoftRoce {
             lab.hosts.iter().for_each(|host| host.shell.wait_for_boot());
             lab.on_each_host(|host| drop(host.shell.run(BOOT)));
-            let sockets = lab.hosts.iter().map(|it| lab.folder.join(format!("{}.qmp", it.name)));
-            lab.monitors = sockets.map(|path| Monitor::connect(&path)).collect();
         }
         lab.set_mtu(Self::MTU);
         lab
     }
 
-    /// Three hosts, for one test of a program at a time. Machines are kept, since booting takes
-    /// seconds. Namespaces are not, so that no test sees the last packets of another.
-    pub fn shared(kind: Kind) -> Turn {
+    /// Three Soft-RoCE hosts, for one test of a program at a time, since booting takes seconds.
+    pub fn shared() -> Turn {
         static LAB: Mutex<Option<Lab>> = Mutex::new(None);
         let mut lab = LAB.lock().unwrap_or_else(PoisonError::into_inner);
-        match (kind, &mut *lab) {
-            (Kind::SoftRoce, Some(lab @ Lab { kind: Kind::SoftRoce, .. })) => {
-                lab.set_mtu(Self::MTU)
-            }
-            (_, other) => *other = Some(Self::start(kind, 3)),
+        match &mut *lab {
+            Some(lab) => lab.set_mtu(Self::MTU),
+            none => *none = Some(Self::start(Kind::SoftRoce, 3)),
         }
         Turn(lab)
     }
@@ -138,7 +139,10 @@ impl Lab {
     /// Starts or stops its machines. Their clocks stop too, so no program can tell.
     pub fn set_running(&self, runs: bool) {
         let command = if runs { "cont" } else { "stop" };
-        let answers: Vec<_> = self.monitors.iter().map(|it| it.start(command)).collect();
+        let machines = self.hosts.iter().filter(|_| self.is_rdma());
+        let connect = |it: &Host| Monitor::connect(&self.folder.join(format!("{}.qmp", it.name)));
+        let monitors = self.monitors.get_or_init(|| machines.map(connect).collect());
+        let answers: Vec<_> = monitors.iter().map(|it| it.start(command)).collect();
         answers.into_iter().for_each(|wait| wait());
     }
 

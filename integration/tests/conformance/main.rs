@@ -10,6 +10,7 @@ use fabricast_fabric::{
     Completion, Error, EventKind, Fault, Membership, SendLimits, SendRequest, Token,
 };
 use fabricast_integration::lab::Kind;
+use nix::poll::{PollFd, PollFlags, poll};
 use rig::{Rig, pattern, run, starts_with};
 
 #[test]
@@ -24,6 +25,30 @@ fn private_data_crosses_both_ways() {
         let _accepted = request.accept(Token(3), &pattern(56, 2)).unwrap();
         let EventKind::Established { private_data } = rig.event(Token(2)).await else { panic!() };
         assert!(starts_with(&private_data, &pattern(56, 2)));
+    });
+}
+
+#[test]
+fn an_armed_devices_descriptor_shows_each_later_packet_and_then_goes_quiet() {
+    run(async |rig| {
+        let (dialled, _accepted) = rig.link(Token(1), Token(2)).await;
+        let device = rig.device.clone();
+        // The simulator has none.
+        let Some(descriptor) = device.descriptor() else { return };
+        let shows = |milliseconds: u16| {
+            poll(&mut [PollFd::new(descriptor, PollFlags::POLLIN)], milliseconds).unwrap() > 0
+        };
+        for round in 0..200 {
+            let goes_quiet = (0..100).any(|_| {
+                device.arm();
+                device.poll(&mut Vec::new());
+                !shows(0)
+            });
+            assert!(goes_quiet);
+            dialled.post(&mut vec![rig.send(&pattern(9, round), None, dialled.limits())]).unwrap();
+            assert!(shows(60_000), "round {round}");
+            assert_eq!(*rig.packet(Token(2)).await, pattern(9, round));
+        }
     });
 }
 

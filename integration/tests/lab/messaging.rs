@@ -7,7 +7,7 @@ use fabricast::{
     Broker, Config, History, PublishError, PublisherOptions, RecvError, Route, Routing, Schema,
     SubscriberOptions,
 };
-use fabricast_integration::lab::{Host, Kind, Lab, wait_until};
+use fabricast_integration::lab::{Host, Lab, wait_until};
 use fabricast_integration::on_both_back_ends;
 use rkyv::{Archive, Serialize};
 
@@ -200,5 +200,5 @@ fn typed_messages_use_every_feature() {
 #[test]
 #[ignore = "needs the lab: ./x test"]
 fn verbs_passes_that_too() {
-    Lab::start(Kind::SoftRoce, 1).hosts[0].pass_these_tests("");
+    Lab::shared().hosts[0].pass_these_tests("");
 }

@@ -2,7 +2,7 @@
 
 use fabricast::Keys;
 use fabricast_integration::flow::{Flow, last_number};
-use fabricast_integration::lab::{Kind, Lab, Process, wait_until};
+use fabricast_integration::lab::{Lab, Process, wait_until};
 use fabricast_integration::on_both_back_ends;
 
 const KEYED: &str = "FABRICAST_KEY_FILE=key FABRICAST_PEER_TIMEOUT=60s";

@@ -74,7 +74,7 @@ on_both_back_ends!(
 #[test]
 #[ignore = "needs network namespaces: ./x test"]
 fn one_seed_is_found_by_a_name_that_comes_late_and_moves() {
-    let lab = Lab::shared(Kind::Namespaces);
+    let lab = Lab::start(Kind::Namespaces, 3);
     lab.hosts.iter().for_each(|host| host.block_multicast());
     lab.write("hosts", b"");
     lab.write("nsswitch.conf", b"hosts: files\n");
@@ -96,7 +96,7 @@ fn one_seed_is_found_by_a_name_that_comes_late_and_moves() {
 #[test]
 #[ignore = "needs network namespaces: ./x test"]
 fn a_topics_datagrams_come_back_to_their_host_only_for_another_node() {
-    let lab = Lab::shared(Kind::Namespaces);
+    let lab = Lab::start(Kind::Namespaces, 3);
     let (here, variables) = (&lab.hosts[0], "FABRICAST_TOPIC_GROUPS=1 FABRICAST_ROUTE=multicast");
     let counted = &lab.hosts[..2];
     counted

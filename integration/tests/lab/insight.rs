@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use fabricast::Fault;
 use fabricast::report::IdReport;
 use fabricast::report::{Actor, NodeType, QpType};
-use fabricast_integration::lab::{Host, Kind, Lab, Process, wait_until};
+use fabricast_integration::lab::{Host, Lab, Process, wait_until};
 use fabricast_integration::on_both_back_ends;
 use serde_json::Value;
 
@@ -82,7 +82,7 @@ fn agreed_ids(nodes: &Process<'_>, is_wanted: impl Fn(&[IdReport]) -> bool) -> V
 #[ignore = "needs the lab: ./x test"]
 fn three_lists_of_over_200_ids_agree_before_and_after_a_recovery() {
     const NODES: usize = 14;
-    let lab = Lab::shared(Kind::SoftRoce);
+    let lab = Lab::shared();
     let host = &lab.hosts[0];
     let nodes = host.spawn_as_root(&format!("FABRICAST_FABRIC=rdma nodes {NODES}"));
     let is_meshed = |ids: &[IdReport]| {
@@ -122,7 +122,7 @@ fn three_lists_of_over_200_ids_agree_before_and_after_a_recovery() {
 #[test]
 #[ignore = "needs the lab: ./x test"]
 fn word_of_a_lost_port_or_group_starts_a_recovery() {
-    let lab = Lab::shared(Kind::SoftRoce);
+    let lab = Lab::shared();
     let nodes = lab.hosts[0].spawn("nodes 2");
     // A group that has just been joined takes no notice, so the word is repeated.
     let repeat_until_mended = |signal, owner, fault| {
@@ -145,7 +145,7 @@ fn word_of_a_lost_port_or_group_starts_a_recovery() {
 #[test]
 #[ignore = "needs the lab: ./x test"]
 fn mckey_and_rping_work_with_the_stock_tools_in_both_roles() {
-    let lab = Lab::shared(Kind::SoftRoce);
+    let lab = Lab::shared();
     let (first, second) = (&lab.hosts[0], &lab.hosts[1]);
     let (ours, stock) = ("fabricast ", "stdbuf -oL ");
     for (waiting, starting) in [(ours, stock), (stock, ours), (ours, ours)] {
@@ -175,7 +175,7 @@ fn mckey_and_rping_work_with_the_stock_tools_in_both_roles() {
 #[test]
 #[ignore = "needs the lab: ./x test"]
 fn mckey_receives_through_a_failover_and_a_removal_which_watch_shows_too() {
-    let lab = Lab::shared(Kind::SoftRoce);
+    let lab = Lab::shared();
     let host = &lab.hosts[1];
     let (alone, joined) =
         (host.spawn("fabricast watch"), host.spawn("fabricast watch --join --kind cm --json"));

@@ -128,7 +128,7 @@ fn a_benchmark_between_hosts_ends_when_its_server_leaves() {
 #[test]
 #[ignore = "needs the lab: ./x test"]
 fn verbs_names_the_limit_on_locked_memory_or_fits_it() {
-    let lab = Lab::shared(Kind::SoftRoce);
+    let lab = Lab::shared();
     for command in
         ["prlimit --memlock=65536 fabricast sub a", "FABRICAST_POOL_SIZE=64MiB fabricast sub a"]
     {
@@ -145,7 +145,7 @@ fn verbs_names_the_limit_on_locked_memory_or_fits_it() {
 #[test]
 #[ignore = "needs the lab: ./x test"]
 fn verbs_is_chosen_for_the_address_of_a_device_and_for_no_other() {
-    let lab = Lab::shared(Kind::SoftRoce);
+    let lab = Lab::shared();
     for (bind, fabric) in [(&*lab.hosts[0].address, "on rdma"), ("127.0.0.1", "on socket")] {
         let command = format!("FABRICAST_FABRIC=auto FABRICAST_BIND={bind} subscriber 0");
         assert!(lab.hosts[0].spawn(&command).succeed().contains(fabric));

@@ -4,7 +4,7 @@
 use std::time::{Duration, Instant};
 
 use fabricast_integration::flow::{Flow, Since, last_number};
-use fabricast_integration::lab::{Host, Kind, Lab, wait_until};
+use fabricast_integration::lab::{Host, Lab, wait_until};
 use fabricast_integration::on_both_back_ends;
 
 const PACE: &str = "--size 1000 --rate 500";
@@ -239,7 +239,7 @@ macro_rules! on_verbs {
         mod verbs_alone {
             use super::*;
             $(#[test] #[ignore = "needs the lab: ./x test"]
-            fn $name() { let $lab = &*Lab::shared(Kind::SoftRoce); $body })*
+            fn $name() { let $lab = &*Lab::shared(); $body })*
         }
     };
 }
