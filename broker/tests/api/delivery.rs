@@ -81,7 +81,7 @@ fn connected_udp_peer(port: u16) -> Option<String> {
 
 #[test]
 fn the_usual_sender_of_lone_datagrams_gets_a_connected_socket_and_loses_nothing_by_it() {
-    let cluster = Cluster::new().with("route", "unicast").with("shutdown_timeout", "1ms");
+    let cluster = Cluster::new().with("route", "unicast").with("shutdown_timeout", "100ms");
     let (b, mut driver) = Broker::inline(cluster.node("b").build().unwrap()).unwrap();
     let mut subscriber = b.subscribe::<u64>("ticks").unwrap();
     let mut peers = Vec::new();

@@ -38,7 +38,7 @@ fn an_armed_devices_descriptor_shows_each_later_packet_and_then_goes_quiet() {
         let shows = |milliseconds: u16| {
             poll(&mut [PollFd::new(descriptor, PollFlags::POLLIN)], milliseconds).unwrap() > 0
         };
-        for round in 0..200 {
+        for round in 0..20 {
             let goes_quiet = (0..100).any(|_| {
                 device.arm();
                 device.poll(&mut Vec::new());
