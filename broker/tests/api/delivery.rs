@@ -84,7 +84,7 @@ fn the_usual_sender_of_lone_datagrams_gets_a_connected_socket_and_loses_nothing_
     let cluster = Cluster::new().with("route", "unicast").with("shutdown_timeout", "100ms");
     let (b, mut driver) = Broker::inline(cluster.node("b").build().unwrap()).unwrap();
     let mut subscriber = b.subscribe::<u64>("ticks").unwrap();
-    let mut peers = Vec::new();
+    let (mut peers, mut silent) = (Vec::new(), Vec::new());
     for name in ["a", "c"] {
         let mut publisher = cluster.start(name).publisher::<u64>("ticks").unwrap();
         driver.block_for(MINUTE, publisher.wait_for_subscribers(1)).unwrap().unwrap();
@@ -101,7 +101,8 @@ fn the_usual_sender_of_lone_datagrams_gets_a_connected_socket_and_loses_nothing_
             sent_since += usize::from(peers.len() == if name == "a" { 1 } else { 2 });
             sent_since == 100
         });
-        driver.block_for(MINUTE, publisher.close()).unwrap().unwrap();
+        // Or the node would close its sockets, and start afresh with the next.
+        silent.push(publisher);
     }
 }
 
